@@ -1,0 +1,1 @@
+"""pawl: fast GRPO + LoRA fine-tuning."""

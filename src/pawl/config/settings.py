@@ -1,0 +1,191 @@
+"""Every setting, with its default and its meaning. Keys carry TRL's names where TRL has the setting."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from pawl.config.rewards import RewardConfig
+from pawl.config.section import Section
+
+Auto = Literal["auto"]
+LossType = Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo"]
+
+
+class ModelConfig(Section):
+    name: str
+    """A Hub name or a model folder."""
+    revision: str | None = None
+    """A branch, tag or commit on the Hub."""
+    adapter: str | None = None
+    """Start from this adapter (an adapter folder, a run folder or a Hub name). Its rank and layers replace `lora`'s."""
+    chat_template: str = "auto"
+    """`auto` for the model's own, `none` for raw text, or a Jinja file."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Variables for the chat template, such as `{enable_thinking: false}`."""
+    device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    """`auto`, `cuda`, `cuda:N`, `mps` or `cpu`."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`auto` is the fastest that the hardware computes natively. Adapters are always trained in float32."""
+    init_kwargs: dict[str, Any] = {}
+    """Passed to `from_pretrained`."""
+
+
+class DataConfig(Section):
+    train: str | None = None
+    """A JSONL, JSON, CSV, TSV, Parquet or text file, or `hf://owner/name`."""
+    eval: str | None = None
+    """The held-out rows, in the same forms. Default: a stable part of `train`."""
+    subset: str | None = None
+    """The configuration of a Hub data set."""
+    split: str = "train"
+    """The split of a Hub data set in `train`."""
+    eval_split: str = "test"
+    """The split of a Hub data set in `eval`."""
+    revision: str | None = None
+    """The branch, tag or commit of a Hub data set."""
+    eval_size: NonNegativeInt | None = None
+    """How many rows to hold out. Default: all of `eval`, or 400 and at most half of `train`."""
+    watch_size: NonNegativeInt | None = None
+    """Further rows kept from training, for `run.eval_steps`. Default: 100 and at most a fifth of the rest."""
+    split_by: str | None = None
+    """A column. Rows with the same value in it stay on the same side of every split."""
+    prompt: str | list[dict[str, str]] | None = None
+    """A template over the row, or a list of `{role, content}` templates. Default: the `prompt` column."""
+    system: str | None = None
+    """A template for the system message."""
+
+
+class EnvConfig(Section):
+    use: Literal["single"] = "single"
+    """`single` asks for one answer to each prompt."""
+
+
+class LoraConfig(Section):
+    r: PositiveInt = 16
+    """The rank."""
+    alpha: PositiveFloat = 32
+    """The update is scaled by `alpha / r`."""
+    dropout: float = Field(0.0, ge=0, lt=1)
+    """Dropout on the adapter's input. Above 0 it costs one more forward pass a step."""
+    target_modules: Literal["all-linear"] | list[str] = "all-linear"
+    """Layer names. `all-linear` leaves out the output head, and the routers and experts of a mixture of experts."""
+
+
+class SamplingConfig(Section):
+    num_generations: int = 8
+    """Answers per prompt: the size of a group."""
+    max_prompt_length: PositiveInt | None = None
+    """In tokens. Default: what the model's context leaves beside the answer."""
+    long_prompts: Literal["truncate", "drop", "error"] = "truncate"
+    """What to do with a longer prompt. `truncate` cuts from the left and keeps the template's markers."""
+    max_completion_length: PositiveInt = 256
+    """In tokens."""
+    min_completion_length: NonNegativeInt = 0
+    """An answer cannot end before this many tokens."""
+    temperature: float = 1.0
+    """Above 0, so that the answers in a group can differ."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Draw from the likeliest tokens that together hold this much probability."""
+    top_k: NonNegativeInt = 0
+    """Draw from this many of the likeliest tokens; 0 for all."""
+    min_p: float = Field(0.0, ge=0, lt=1)
+    """Leave out tokens less likely than this share of the likeliest."""
+    repetition_penalty: PositiveFloat = 1.0
+    """Above 1, discourages tokens that are already in the prompt or the answer."""
+    stop: list[str] = []
+    """Strings that end an answer. The string stays in the answer."""
+    engine: Literal["builtin"] = "builtin"
+    """What samples the answers."""
+    max_batch_size: PositiveInt | Auto = "auto"
+    """Answers decoded at once."""
+    cache_tokens: PositiveInt | Auto = "auto"
+    """The most tokens that the key-value cache holds. Answers wait until there is room for them."""
+
+
+class TrainConfig(Section):
+    max_steps: PositiveInt | None = None
+    """A step samples one batch of prompts and learns from it. Overrides `num_train_epochs`."""
+    num_train_epochs: PositiveFloat = 1.0
+    """Passes over the training rows."""
+    prompts_per_step: PositiveInt = 8
+    """Groups in a batch."""
+    learning_rate: PositiveFloat = 2e-5
+    """AdamW's peak learning rate."""
+    lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls after the warm-up."""
+    warmup_ratio: float = Field(0.0, ge=0, le=1)
+    """The share of steps over which the rate rises."""
+    warmup_steps: NonNegativeInt = 0
+    """The same as a count. Overrides `warmup_ratio`."""
+    weight_decay: NonNegativeFloat = 0.0
+    """AdamW's weight decay."""
+    max_grad_norm: NonNegativeFloat = 1.0
+    """The gradient is clipped to this norm; 0 for no clipping."""
+    loss_type: LossType = "dapo"
+    """The objective, and how its terms are averaged."""
+    epsilon: PositiveFloat = 0.2
+    """The ratio is clipped below at `1 - epsilon`."""
+    epsilon_high: PositiveFloat | None = None
+    """The ratio is clipped above at `1 + epsilon_high`; default `epsilon`. For `cispo`, the cap itself; default 5."""
+    beta: NonNegativeFloat = 0.0
+    """The weight of the KL penalty against the starting policy."""
+    scale_rewards: Literal["group", "batch", "none"] = "group"
+    """Whose standard deviation divides the advantages."""
+    num_iterations: PositiveInt = 1
+    """Optimiser passes over each batch."""
+    mask_truncated_completions: bool = False
+    """Leave answers that reached `max_completion_length` out of the loss."""
+    replace_tied_groups: NonNegativeInt = 0
+    """How many times a step may draw fresh prompts in place of groups whose rewards all tied."""
+    max_tied_steps: NonNegativeInt = 20
+    """Stop after this many steps in a row with nothing to learn from; 0 to go on."""
+    max_logprob_gap: PositiveFloat | Auto = "auto"
+    """Stop if sampler and trainer differ by more than this a token. `auto` is 0.01 in float32, else 0.25."""
+    token_budget: PositiveInt | Auto = "auto"
+    """Tokens in one packed forward pass. It changes memory, never the result."""
+    gradient_checkpointing: bool | Auto = "auto"
+    """Recompute activations in the backward pass. `auto` does so for a pack that would not fit otherwise."""
+    seed: NonNegativeInt = 0
+    """Decides the order of rows, the adapter's starting values and every draw."""
+
+
+class GateConfig(Section):
+    enabled: Literal[False] = False
+    """Only `false` is accepted: the merged model is written whatever its held-out score."""
+
+
+class RunConfig(Section):
+    name: str | None = None
+    """Default: the config file's name."""
+    dir: Path | None = None
+    """The run folder. Default: `runs/NAME` beside the config file."""
+    save_steps: NonNegativeInt = 50
+    """Steps between checkpoints; 0 for none."""
+    save_total_limit: PositiveInt | None = None
+    """Keep only this many of the newest checkpoints."""
+    eval_steps: NonNegativeInt = 0
+    """Steps between scores on the watch rows; 0 for none."""
+    logging_steps: PositiveInt = 1
+    """Steps between lines in the terminal. `metrics.jsonl` has every step."""
+    log_completions: bool = False
+    """Show sample answers in the terminal. `rollouts.jsonl` has them all."""
+    merge: bool = True
+    """Write the merged model to `model/`."""
+
+
+class Config(Section):
+    model: ModelConfig
+    data: DataConfig = DataConfig()
+    env: EnvConfig = EnvConfig()
+    rewards: list[RewardConfig] = []
+    lora: LoraConfig = LoraConfig()
+    sampling: SamplingConfig = SamplingConfig()
+    train: TrainConfig = TrainConfig()
+    gate: GateConfig = GateConfig()
+    run: RunConfig = RunConfig()
+
+    @property
+    def run_dir(self) -> Path:
+        assert self.run.dir is not None, "load_config fills it in"
+        return self.run.dir

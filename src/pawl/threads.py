@@ -1,0 +1,86 @@
+"""Which thread runs what.
+
+A job uses three. The event loop has its own, so that pawl works where a loop is already running, as in a notebook.
+A `Worker` owns the model. The thread that called pawl is kept for the user's synchronous functions, because
+much existing reward code (`signal.alarm`, SQLite connections) works only where it was imported.
+"""
+
+import asyncio
+import contextvars
+import queue
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_Errands = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
+_errands: contextvars.ContextVar[_Errands | None] = contextvars.ContextVar("errands", default=None)
+
+
+def run(job: Coroutine[Any, Any, T]) -> T:
+    """Run `job` to its end, and serve its `on_calling_thread` calls meanwhile."""
+    errands: _Errands = queue.SimpleQueue()
+    started: Future[asyncio.Task[Any]] = Future()
+    outcome: Future[T] = Future()
+
+    async def main() -> T:
+        _errands.set(errands)
+        task = asyncio.ensure_future(job)
+        started.set_result(task)
+        return await task
+
+    def host_loop() -> None:
+        _settle(outcome, lambda: asyncio.run(main()), BaseException)
+        errands.put(None)
+
+    thread = threading.Thread(target=host_loop, name="pawl-loop", daemon=True)
+    thread.start()
+    try:
+        while (errand := errands.get()) is not None:
+            function, result = errand
+            if result.set_running_or_notify_cancel():
+                _settle(result, function, Exception)
+    except BaseException:
+        if not (task := started.result()).done():
+            task.get_loop().call_soon_threadsafe(task.cancel)
+        thread.join()
+        raise
+    return outcome.result()
+
+
+async def on_calling_thread(function: Callable[[], T]) -> T:
+    """Call `function` on the thread that entered `run`, or on any spare thread under a loop that is not ours."""
+    if (errands := _errands.get()) is None:
+        return await asyncio.to_thread(function)
+    result: Future[T] = Future()
+    errands.put((function, result))
+    return await asyncio.wrap_future(result)
+
+
+def _settle(future: Future[T], function: Callable[[], T], caught: type[BaseException]) -> None:
+    try:
+        future.set_result(function())
+    except caught as error:
+        future.set_exception(error)
+
+
+class Worker:
+    """The one thread that touches tensors.
+
+    Besides keeping the event loop free, this leaves OpenMP with a single team of threads. With a second team on
+    another thread it finds more threads than cores and stops spinning, which slows every small operator.
+    """
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="pawl-model")
+
+    async def __call__(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._thread.shutdown(cancel_futures=True)
