@@ -1,0 +1,1 @@
+"""Scores in, verdict out. Nothing here reads a file or runs a model."""

@@ -1,0 +1,89 @@
+"""The padded bound on a mean (Gaffke's).
+
+Add one made-up row with the worst value that the range allows, and take the alpha quantile of the rows' mean under
+flat Dirichlet weights. The made-up row stands for the rare disaster that a small sample misses, which is what makes
+the t-test and the bootstrap overconfident on skewed scores.
+"""
+
+import math
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import betaincinv
+
+Floats = NDArray[np.float64]
+Range = tuple[float, float]
+
+TAIL_DRAWS = 100
+"""How many draws fall beyond a bound. There are `TAIL_DRAWS / alpha` in all."""
+WEIGHTS_AT_ONCE = 2**18
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    """One model's mean score, with a two-sided interval."""
+
+    mean: float
+    low: float
+    high: float
+    approximate: bool
+    """The range was missing or wrong, so the interval may be too narrow."""
+
+
+def estimate(scores: Sequence[float], range: Range | None, alpha: float = 0.05) -> Estimate:
+    """The mean, and an interval that misses the true mean at most `alpha` of the time."""
+    values = np.asarray(scores, dtype=float)
+    if not values.size or not np.isfinite(values).all():
+        raise ValueError("An estimate needs at least one score, and only finite ones.")
+    (worst, best), approximate = span(values, range)
+    if np.isin(values, (worst, best)).all():
+        # With two values the quantiles have a closed form: Clopper and Pearson's interval.
+        hits, misses = int((values == best).sum()), int((values != best).sum())
+        low = worst + (best - worst) * least_rate(hits, misses, alpha / 2)
+        high = best - (best - worst) * least_rate(misses, hits, alpha / 2)
+    else:
+        low, high = padded_bounds(values, (worst, best), alpha / 2)
+    return Estimate(float(values.mean()), low, high, approximate)
+
+
+def span(scores: Floats, stated: Range | None) -> tuple[Range, bool]:
+    """The range to pad with, and whether it had to be guessed from the scores."""
+    if not scores.size:
+        return stated or (0.0, 1.0), stated is None
+    least, most = float(scores.min()), float(scores.max())
+    if stated is None:
+        return (least, most), True
+    worst, best = stated
+    rounding = 1e-9 * (best - worst)  # a weighted sum of rewards can overshoot its range by this much
+    return (min(worst, least), max(best, most)), least < worst - rounding or most > best + rounding
+
+
+def least_rate(hits: int, misses: int, alpha: float) -> float:
+    """The exact one-sided lower bound on a binomial rate."""
+    return float(betaincinv(hits, misses + 1, alpha)) if hits else 0.0
+
+
+def padded_bounds(values: Floats, range: Range, alpha: float, unknown: int = 0) -> Range:
+    """A lower and an upper bound on the mean, each wrong at most `alpha` of the time.
+
+    `unknown` further rows could be anywhere in `range`, so each bound takes them at their least convenient.
+    A smaller `alpha` extends the same draws, so it never gives a narrower interval.
+    """
+    # Dirichlet weights are normalised exponentials, and those of k equal rows sum to one Gamma(k).
+    distinct, counts = np.unique(values + 0.0, return_counts=True)  # adding zero turns -0.0 into 0.0
+    shapes = np.append(counts, 1.0 + unknown)
+    # Seeded by the data: with one fixed seed, its luck would tilt every verdict the same way.
+    rng = np.random.default_rng(zlib.crc32(distinct.tobytes() + shapes.tobytes()))
+    worst, best = range
+    lowest = highest = np.empty(0)
+    left = math.ceil(TAIL_DRAWS / alpha)
+    while left:
+        weights = rng.standard_gamma(shapes, size=(min(left, WEIGHTS_AT_ONCE // shapes.size + 1), shapes.size))
+        seen, pad, total = weights[:, :-1] @ distinct, weights[:, -1], weights.sum(axis=1)
+        lowest = np.sort(np.append(lowest, (seen + pad * worst) / total))[:TAIL_DRAWS]
+        highest = np.sort(np.append(highest, (seen + pad * best) / total))[-TAIL_DRAWS:]
+        left -= len(weights)
+    return float(lowest[-1]), float(highest[0])
