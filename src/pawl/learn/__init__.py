@@ -1,0 +1,1 @@
+"""From tokens and advantages to a better adapter."""

@@ -1,0 +1,84 @@
+"""Adapters on disk, in PEFT's format."""
+
+import json
+import math
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+
+from pawl.config.settings import ModelConfig
+from pawl.errors import InputError
+from pawl.model.lora import Adapter, Lora, weight_of
+from pawl.model.targets import linear_layers, matches
+
+CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+
+_PREFIX = "base_model.model."
+_KEY = re.compile(rf"{re.escape(_PREFIX)}(.+)\.lora_[AB]\.weight")
+_OTHER_KINDS = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "target_parameters")
+
+
+def save_adapter(adapter: Adapter, folder: Path, model: Any, base: ModelConfig) -> None:
+    """`model` is the base, or its skeleton."""
+    rank, alpha = Counter((lora.rank, lora.alpha) for lora in adapter.values()).most_common(1)[0][0]
+    # Short names are what people expect to read, but PEFT would also find them in a vision tower, say.
+    names = sorted({path.rpartition(".")[2] for path in adapter})
+    named = {path for path, _ in model.named_modules() if any(matches(path, name) for name in names)}
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base.name,
+        "revision": base.revision,
+        "r": rank,
+        "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
+        "rank_pattern": {path: lora.rank for path, lora in adapter.items() if lora.rank != rank},
+        "alpha_pattern": {path: lora.alpha for path, lora in adapter.items() if lora.alpha != alpha},
+        "target_modules": names if named == set(adapter) else list(adapter),
+        "fan_in_fan_out": any(type(model.get_submodule(path)).__name__ == "Conv1D" for path in adapter),
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "inference_mode": True,
+    }
+    weights = {
+        f"{_PREFIX}{path}.lora_{letter}.weight": tensor.detach().cpu()
+        for path, lora in adapter.items()
+        for letter, tensor in (("A", lora.down), ("B", lora.up))
+    }
+    (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    (folder / WEIGHTS_FILE).write_bytes(save(weights, metadata={"format": "pt"}))
+
+
+def load_adapter(folder: Path, model: Any) -> Adapter:
+    """Read a plain LoRA adapter, and check that it fits `model` (which may be a skeleton)."""
+    try:
+        config = json.loads((folder / CONFIG_FILE).read_text(encoding="utf-8"))
+        weights = load_file(folder / WEIGHTS_FILE)
+    except (OSError, ValueError, SafetensorError) as error:
+        cause = f"Cannot read the adapter: {error}. It needs a whole {CONFIG_FILE} and {WEIGHTS_FILE}."
+        raise InputError(cause, str(folder)) from error
+    if beyond := [key for key in _OTHER_KINDS if config.get(key)] or [k for k in weights if not _KEY.fullmatch(k)]:
+        raise InputError(f"This is more than plain LoRA ({beyond[0]}). Merge it with PEFT, and use that.", str(folder))
+
+    adapter = {}
+    for path, layer in linear_layers(model).items():
+        down, up = (weights.pop(f"{_PREFIX}{path}.lora_{letter}.weight", None) for letter in "AB")
+        if down is None and up is None:
+            continue
+        if down is None or up is None or (len(up), down.shape[1]) != weight_of(layer).shape:
+            raise _misfit(path, config, folder)
+        patterns = (config.get("alpha_pattern") or {}).items()
+        alpha = next((a for name, a in patterns if re.fullmatch(rf"(.*\.)?({name})", path)), config["lora_alpha"])
+        adapter[path] = Lora(down.float(), up.float(), alpha * (math.sqrt(len(down)) if config.get("use_rslora") else 1))
+    if weights or not adapter:
+        raise _misfit(next(iter(weights), "no weights"), config, folder)
+    return adapter
+
+
+def _misfit(part: str, config: dict[str, Any], folder: Path) -> InputError:
+    base = config.get("base_model_name_or_path")
+    cause = f"The adapter does not fit this model's decoder layers ({part})."
+    return InputError(f'{cause} It was made for "{base}": check model.name.', str(folder))

@@ -1,0 +1,68 @@
+"""Products with a weight that never changes. This is the one place with CPU-only kernels.
+
+On x86, oneDNN can lay a weight out once for its kernels. With the few rows of a decoding step that is up to three
+times faster than PyTorch's default. Its operators are private to PyTorch, so they are tried before they are used.
+"""
+
+import platform
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+
+class FrozenLinear:
+    """`x @ weight.T + bias`, with `weight` as [outputs, inputs]."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.weight, self.bias = weight, bias
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+    def transposed(self, gradient: Tensor) -> Tensor:
+        """`gradient @ weight`."""
+        return gradient @ self.weight
+
+
+class PackedLinear(FrozenLinear):
+    """The same through oneDNN, at the price of a second copy of the weight."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__(weight, bias)
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), None)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return _Product.apply(x, self) if x.requires_grad else self.forward(x)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise.default(x, self._packed, self.bias, "none", [], "")
+
+    def transposed(self, gradient: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise.default(gradient, self.weight.T, None, "none", [], "")
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, layer: PackedLinear) -> Tensor:
+        context.layer = layer
+        return layer.forward(x)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return context.layer.transposed(gradient), None
+
+
+@cache
+def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
+    if device.type != "cpu" or dtype == torch.float16 or platform.machine().lower() not in ("x86_64", "amd64"):
+        return False
+    weight, bias, x = (torch.arange(size, dtype=dtype).remainder(3) for size in (32 * 16, 32, 4 * 16))
+    plain, x = FrozenLinear(weight.view(32, 16), bias), x.view(4, 16)
+    try:
+        packed, gradient = PackedLinear(plain.weight, bias), x.repeat(1, 2)
+        return packed(x).equal(plain(x)) and packed.transposed(gradient).equal(plain.transposed(gradient))
+    except (AttributeError, RuntimeError):
+        return False

@@ -1,0 +1,79 @@
+"""Which device and number format to compute in, and how much memory there is."""
+
+import ctypes
+import platform
+from pathlib import Path
+
+import psutil
+import torch
+
+from pawl.errors import InputError
+
+
+def choose_device(setting: str) -> torch.device:
+    found = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    if setting == "auto":
+        return torch.device(next(kind for kind, count in found.items() if count))
+    device = torch.device(setting)
+    if (device.index or 0) >= found[device.type]:
+        raise InputError(f"PyTorch finds no {setting} device on this machine. Use auto or cpu.", "model.device")
+    return device
+
+
+def choose_dtype(setting: str, device: torch.device) -> torch.dtype:
+    """For `auto`, 16 bits only where the hardware has them: emulated bfloat16 is several times slower than float32."""
+    if setting != "auto":
+        return getattr(torch, setting)
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+    if device.type == "mps":
+        return torch.bfloat16 if torch.backends.mps.is_macos_or_newer(14, 0) else torch.float16
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    if device.type == "mps":
+        return "Apple GPU"
+    return f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
+
+
+def total_memory(device: torch.device) -> int:
+    """In bytes. Automatic sizes follow this and not what is free, so that a resumed run picks the same ones."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    container = Path("/sys/fs/cgroup/memory.max")
+    limit = container.read_text().strip() if container.exists() else "max"
+    return min(psutil.virtual_memory().total, int(limit)) if limit.isdigit() else psutil.virtual_memory().total
+
+
+def peak_memory(device: torch.device) -> int:
+    """In bytes, since the process began. MPS keeps no peak, so there it is what the driver holds now."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    if platform.system() == "Windows":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed blocks. By default it unmaps each large tensor, and the next one faults in every page.
+
+    Call this before starting the thread that will own the model: only the main arena can hold blocks of any size.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return
+    trim_threshold, mmap_max, arena_max = -1, -4, -8
+    for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
+        ctypes.CDLL(None).mallopt(option, value)

@@ -1,0 +1,89 @@
+"""Reading a model's files, from the Hub or a folder, with errors that a user can act on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from pawl.config.settings import ModelConfig
+from pawl.errors import InputError
+
+_HUB_OPTIONS = ("trust_remote_code", "cache_dir", "local_files_only", "subfolder")
+_OWN_SETTINGS = {"dtype": "dtype", "torch_dtype": "dtype", "device_map": "device", "revision": "revision"}
+
+transformers.logging.disable_progress_bar()
+
+
+def load_model(settings: ModelConfig, device: torch.device, dtype: torch.dtype | str) -> Any:
+    """The frozen base, with dropout off."""
+    with _explained(settings):
+        options = _hub_options(settings) | settings.init_kwargs
+        model = AutoModelForCausalLM.from_pretrained(settings.name, dtype=dtype, device_map=device, **options)
+    return model.eval().requires_grad_(False)
+
+
+def load_skeleton(settings: ModelConfig) -> Any:
+    """The model's layers and their shapes, with no weights behind them."""
+    with _explained(settings), torch.device("meta"):
+        options = _hub_options(settings) | settings.init_kwargs
+        config = AutoConfig.from_pretrained(settings.name, **options)
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=options["trust_remote_code"])
+
+
+def load_tokenizer(settings: ModelConfig) -> Any:
+    with _explained(settings):
+        return AutoTokenizer.from_pretrained(settings.name, **_hub_options(settings))
+
+
+def declared_eos_ids(settings: ModelConfig, skeleton: Any) -> set[int]:
+    """Only the end tokens are taken from `generation_config.json`: its sampling defaults never apply."""
+    configs = [skeleton.config, skeleton.config.get_text_config()]
+    try:
+        configs.append(GenerationConfig.from_pretrained(settings.name, **_hub_options(settings)))
+    except OSError:
+        configs.append(None)  # the file is optional
+    declared = [getattr(config, "eos_token_id", None) for config in configs]
+    return {token for ids in declared if ids is not None for token in (ids if isinstance(ids, list) else [ids])}
+
+
+def context_length(model: Any) -> int | None:
+    """The most tokens in one sequence.
+
+    Past its original length, long RoPE re-encodes every earlier position. Cached keys do not follow, so there a
+    sampler and a trainer cannot agree.
+    """
+    config = model.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        return rope["original_max_position_embeddings"]
+    return getattr(config, "max_position_embeddings", None)
+
+
+def resolved_revision(settings: ModelConfig, model: Any) -> str | None:
+    """The Hub commit that was read; None for a folder."""
+    return None if Path(settings.name).is_dir() else getattr(model.config, "_commit_hash", None) or settings.revision
+
+
+def _hub_options(settings: ModelConfig) -> dict[str, Any]:
+    for key, setting in _OWN_SETTINGS.items():
+        if key in settings.init_kwargs:
+            raise InputError(f"Set model.{setting} instead.", f"model.init_kwargs.{key}")
+    chosen = {key: settings.init_kwargs[key] for key in _HUB_OPTIONS if key in settings.init_kwargs}
+    return {"revision": settings.revision, "trust_remote_code": False} | chosen
+
+
+@contextmanager
+def _explained(settings: ModelConfig) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, TypeError, ImportError) as error:
+        cause = str(error).strip().partition("\n")[0][:300]
+        if "trust_remote_code" in str(error):
+            fix = "If you trust its code, set model.init_kwargs.trust_remote_code: true."
+        else:
+            fix = "Give a causal language model's folder or Hub name; a private or gated one needs HF_TOKEN."
+        raise InputError(f'Cannot load "{settings.name}": {cause}\n{fix}', "model.name") from error

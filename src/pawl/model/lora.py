@@ -1,0 +1,84 @@
+"""LoRA: adapters as plain tensors, laid over a base that never changes."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import dropout, linear
+from transformers.pytorch_utils import Conv1D
+
+
+@dataclass(frozen=True, eq=False)
+class Lora:
+    """One layer's update: `alpha / rank * up @ down`."""
+
+    down: Tensor
+    """[rank, inputs]; PEFT's A."""
+    up: Tensor
+    """[outputs, rank]; PEFT's B."""
+    alpha: float
+
+    @property
+    def rank(self) -> int:
+        return len(self.down)
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+
+Adapter = Mapping[str, Lora]
+"""By the layer's path in the model."""
+
+BASE: Adapter = {}
+"""The model with no adapter."""
+
+
+def weight_of(layer: Any) -> Tensor:
+    """A linear layer's weight as [outputs, inputs]. GPT-2 stores it the other way round."""
+    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+
+
+def fresh_adapter(layers: Mapping[str, Any], rank: int, alpha: float, seed: int) -> Adapter:
+    """An adapter that changes nothing yet, started as PEFT starts one."""
+    generator = torch.Generator().manual_seed(seed)
+    adapter = {}
+    for path, layer in layers.items():
+        outputs, inputs = weight_of(layer).shape
+        down = (torch.rand(rank, inputs, generator=generator) * 2 - 1) / math.sqrt(inputs)
+        adapter[path] = Lora(down, torch.zeros(outputs, rank), alpha)
+    return adapter
+
+
+def copy_adapter(adapter: Adapter, device: torch.device, dtype: torch.dtype) -> Adapter:
+    def copied(tensor: Tensor) -> Tensor:
+        return tensor.detach().to(device, dtype, copy=True)
+
+    return {path: Lora(copied(lora.down), copied(lora.up), lora.alpha) for path, lora in adapter.items()}
+
+
+def tensors(adapter: Adapter) -> Iterable[Tensor]:
+    return (tensor for lora in adapter.values() for tensor in (lora.down, lora.up))
+
+
+@dataclass
+class Switch:
+    """Which adapter the model's layers apply just now."""
+
+    adapter: Adapter = field(default_factory=dict)
+    dropout: float = 0.0
+
+    def wire(self, path: str, base: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        """A `forward` for the layer at `path`. The layer keeps its class and its parameters' names."""
+
+        def forward(x: Tensor) -> Tensor:
+            if (lora := self.adapter.get(path)) is None:
+                return base(x)
+            rows = x.reshape(-1, x.shape[-1])
+            low_rank = linear(dropout(rows, self.dropout) if self.dropout else rows, lora.down.to(x.dtype))
+            return base(rows).addmm_(low_rank, lora.up.to(x.dtype).T, alpha=lora.scale).view(*x.shape[:-1], -1)
+
+        return forward

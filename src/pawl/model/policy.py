@@ -1,0 +1,107 @@
+"""One copy of the base weights, run under whichever adapter each call names."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
+
+from pawl.episode import Tokens, Turn
+from pawl.errors import RunError
+from pawl.model import attention
+from pawl.model.frozen import FrozenLinear, PackedLinear
+from pawl.model.head import Head
+from pawl.model.lora import Adapter, Switch, weight_of
+from pawl.model.sizing import Footprint
+from pawl.model.targets import linear_layers
+from pawl.model.trie import Indices, build_trie
+
+
+class Policy:
+    """Takes over `model`, which must be frozen and in `eval()` mode: the model's own dropout stays off for good."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.decoder = model, model.get_decoder()
+        self.device: torch.device = model.device
+        self.dtype: torch.dtype = model.dtype
+        self.footprint = Footprint.of(model, self.device, self.dtype)
+        kind = PackedLinear if self.footprint.packs_weights else FrozenLinear
+        self.head = Head.of(model, kind)
+        self._switch = Switch()
+        for path, layer in linear_layers(model).items():
+            base = kind(weight_of(layer), layer.bias) if type(layer) in (nn.Linear, Conv1D) else layer.forward
+            layer.forward = self._switch.wire(path, base)
+        self.shares_prefixes = False
+        self.why_plain = self._try_fast_path()
+        """Why the plain path is in use; None on the fast path."""
+
+    @contextmanager
+    def using(self, adapter: Adapter, *, dropout: float = 0.0, checkpointing: bool = False) -> Iterator[None]:
+        """Apply `adapter` inside the block. A backward pass belongs inside too, as it may run layers again."""
+        modules = self.decoder.modules() if checkpointing else ()
+        layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
+        self._switch.adapter, self._switch.dropout = adapter, dropout
+        for layer in layers:  # `transformers` checkpoints only in training mode, which would also turn dropout on
+            layer.__dict__["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
+        try:
+            yield
+        finally:
+            self._switch.adapter, self._switch.dropout = {}, 0.0
+            for layer in layers:
+                del layer.forward
+
+    def logprobs(self, turns: Sequence[Turn], temperature: float) -> Tensor:
+        """The log-probability of every sampled token, turn after turn, from one forward pass."""
+        hidden, paths = self._hidden([turn.prompt_ids + turn.sampled_ids[:-1] for turn in turns])
+        positions = np.concatenate([path[len(turn.prompt_ids) - 1 :] for path, turn in zip(paths, turns, strict=True)])
+        targets = torch.tensor([token for turn in turns for token in turn.sampled_ids], device=self.device)
+        return self.head.logprobs(hidden, torch.as_tensor(positions, device=self.device), targets, temperature)
+
+    def run(self, layout: attention.Layout) -> Tensor:
+        """The fast path: final hidden states of the layout's tokens, [tokens, width]."""
+        inputs = {"input_ids": layout.tokens[None], "position_ids": layout.positions[None]}
+        return self.decoder(**inputs, use_cache=False, layout=layout).last_hidden_state.squeeze(0)
+
+    def _hidden(self, sequences: Sequence[Tokens]) -> tuple[Tensor, list[Indices]]:
+        """Final hidden states as [slots, width], and the slots of each sequence."""
+        if self.shares_prefixes:
+            branches, paths = build_trie(sequences)
+            return self.run(attention.Layout(branches, self.device)), paths
+        longest = max(map(len, sequences))
+        # Padding on the right needs no mask: no token looks ahead.
+        padded = torch.tensor([sequence + (0,) * (longest - len(sequence)) for sequence in sequences])
+        hidden = self.decoder(input_ids=padded.to(self.device), use_cache=False).last_hidden_state
+        return hidden.flatten(0, 1), [row * longest + np.arange(len(tokens)) for row, tokens in enumerate(sequences)]
+
+    @torch.no_grad()
+    def _try_fast_path(self) -> str | None:
+        """Keep the fastest path whose logits match the model's own forward pass on a small trie."""
+        sequences = [(11, 12, 13, 14, 15, 16), (11, 12, 13, 17, 18, 19)]
+        expected = self.model(input_ids=torch.tensor(sequences, device=self.device), use_cache=False).logits.float()
+
+        def agrees() -> bool:
+            hidden, paths = self._hidden(sequences)
+            error = self.head.logits(hidden[np.concatenate(paths)]) - expected.flatten(0, 1)
+            return bool(error.abs().mean() <= expected.std() * (2e-3 if self.dtype == torch.float32 else 0.15))
+
+        architecture, own_attention = self.decoder.config.model_type, self.decoder.config._attn_implementation
+        reason = f"{architecture} is not among the architectures tested on the fast path"
+        if architecture in attention.ARCHITECTURES and type(self.decoder).__module__.startswith("transformers."):
+            self.decoder.set_attn_implementation(attention.NAME)
+            self.shares_prefixes = True
+            if agrees():
+                return None
+            self.decoder.set_attn_implementation(own_attention)
+            self.shares_prefixes = False
+            reason = "the fast path did not match the model's own forward pass"
+        if not expected.isfinite().all():
+            raise RunError("The model's logits are not finite. If it runs in float16, set model.dtype: float32.")
+        if not agrees():
+            raise RunError(f"pawl cannot train {architecture} models: they compute their logits in a way of their own.")
+        return reason

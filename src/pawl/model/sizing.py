@@ -1,0 +1,84 @@
+"""What a job needs in memory, worked out from the model's shape, and the sizes that `auto` then chooses."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from pawl.model import hardware
+from pawl.model.frozen import can_pack
+from pawl.model.head import CHUNK_LOGITS
+from pawl.model.lora import weight_of
+from pawl.model.targets import linear_layers
+
+_LIBRARIES = 500 * 2**20
+_HEAD = 4 * CHUNK_LOGITS * 4
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """All in bytes."""
+
+    on_cpu: bool
+    memory: int
+    weights: int
+    packs_weights: bool
+    """There is room for oneDNN's second copy, which `weights` then includes."""
+    cache_per_token: int
+    activations_per_token: int
+    """What the backward pass needs, over all layers."""
+    checkpointed_per_token: int
+    """The same with gradient checkpointing: each layer's input, and one layer in full."""
+
+    @classmethod
+    def of(cls, model: Any, device: torch.device, dtype: torch.dtype) -> "Footprint":
+        """`model` may be a skeleton."""
+        config, size, memory = model.config.get_text_config(), dtype.itemsize, hardware.total_memory(device)
+        layers, width = config.num_hidden_layers, config.hidden_size
+        heads = getattr(config, "num_attention_heads", 1)
+        kv_width = (getattr(config, "num_key_value_heads", 0) or heads) * (
+            getattr(config, "head_dim", 0) or width // heads
+        )
+        # A layer keeps about one tensor for each side of each product, and a quarter more for norms and attention.
+        sides = sum(sum(weight_of(layer).shape) for layer in linear_layers(model).values())
+        experts = sum(sum(p.shape[1:]) for name, p in model.named_parameters() if "experts" in name and p.ndim == 3)
+        activations = int(1.25 * size * (sides + experts * (getattr(config, "num_experts_per_tok", 0) or 0)))
+        weights = size * sum(parameter.numel() for parameter in model.parameters())
+        packs = 4 * weights < memory and can_pack(device, dtype)
+        return cls(
+            on_cpu=device.type == "cpu",
+            memory=memory,
+            weights=weights * (2 if packs else 1),
+            packs_weights=packs,
+            cache_per_token=2 * layers * kv_width * size,
+            activations_per_token=activations,
+            checkpointed_per_token=layers * width * size + 2 * activations // layers,
+        )
+
+    @property
+    def room(self) -> int:
+        """What sampling and training may each use in their turn. The rest is for adapters and fragmentation."""
+        return max(0, int(0.6 * (self.memory - self.weights - _LIBRARIES - _HEAD)))
+
+    @property
+    def token_budget(self) -> int:
+        """A CPU is at full speed with small packs; a GPU takes what fits, with checkpointing if that is little."""
+        smallest, largest = (256, 1024) if self.on_cpu else (2048, 16384)
+        return max(smallest, min(largest, self.room // self.activations_per_token))
+
+    @property
+    def max_batch_size(self) -> int:
+        return 64 if self.on_cpu else 512
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.room // 2 // self.cache_per_token  # growing the pool holds the old one and the new
+
+    def needs_checkpointing(self, tokens: int) -> bool:
+        return tokens * self.activations_per_token > self.room
+
+    def peak(self, adapter_size: int, cached_tokens: int, packed_tokens: int, checkpointing: bool) -> int:
+        """An adapter's numbers are each held five times: weight, gradient, AdamW's two moments, the sampler's copy."""
+        per_token = self.checkpointed_per_token if checkpointing else self.activations_per_token
+        work = max(cached_tokens * self.cache_per_token, packed_tokens * per_token + _HEAD)
+        return _LIBRARIES + self.weights + 5 * 4 * adapter_size + work

@@ -1,0 +1,1 @@
+"""The Sampler seam, and the built-in engine behind it."""

@@ -1,0 +1,55 @@
+"""The built-in engine as a Sampler: requests come from the event loop, and steps run on the model's thread."""
+
+import asyncio
+from collections.abc import Callable
+
+from pawl.episode import Turn
+from pawl.model.lora import Adapter, copy_adapter
+from pawl.model.policy import Policy
+from pawl.sampling.engine import Engine, Limits
+from pawl.sampling.sampler import Request
+from pawl.sampling.sequence import Sequence, Snapshot
+from pawl.threads import Worker
+
+
+class BuiltinSampler:
+    def __init__(self, policy: Policy, worker: Worker, limits: Limits, decode: Callable[[list[int]], str]) -> None:
+        self._policy, self._worker, self._limits, self._decode = policy, worker, limits, decode
+        self._slots: dict[str, Snapshot] = {}
+        self._arrivals: list[Sequence] = []
+        self._pending: dict[Sequence, asyncio.Future[Turn]] = {}
+        self._driver: asyncio.Task[None] | None = None
+
+    async def sample(self, request: Request) -> Turn:
+        sequence = Sequence(request, self._slots[request.slot])
+        self._pending[sequence] = turn = asyncio.get_running_loop().create_future()
+        self._arrivals.append(sequence)
+        if self._driver is None:
+            # It starts after the tasks that are ready now, so requests made together are batched the same way
+            # every time. Exact resume needs that: the shape of a batch changes the last bits of its results.
+            self._driver = asyncio.create_task(self._drive())
+        try:
+            return await turn
+        finally:
+            sequence.abandoned = True
+            self._pending.pop(sequence, None)
+
+    async def update(self, slot: str, adapter: Adapter, version: int = 0) -> None:
+        copy = await self._worker(copy_adapter, adapter, self._policy.device, self._policy.dtype)
+        self._slots[slot] = Snapshot(copy, version)
+
+    async def _drive(self) -> None:
+        """The engine lives only while there is work, which leaves its cache's memory to the trainer in between."""
+        try:
+            engine = Engine(self._policy, self._limits, self._decode)
+            while self._pending:
+                arrivals, self._arrivals = self._arrivals, []
+                for sequence in await self._worker(engine.step, arrivals):
+                    if (turn := self._pending.pop(sequence, None)) and not turn.done():
+                        turn.set_result(sequence.turn())
+        except Exception as error:
+            for turn in self._pending.values():
+                if not turn.done():
+                    turn.set_exception(error)
+        finally:
+            self._driver = None

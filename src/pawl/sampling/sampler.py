@@ -1,0 +1,40 @@
+"""What the rest of pawl asks of anything that samples."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from pawl.episode import Tokens, Turn
+from pawl.model.lora import Adapter
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How to draw tokens and when to stop. Nothing here comes from the model's `generation_config.json`."""
+
+    max_tokens: int
+    min_tokens: int = 0
+    temperature: float = 1.0
+    """0 takes the likeliest token, and reports log-probabilities at temperature 1."""
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    stop_ids: frozenset[int] = frozenset()
+    stop_strings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt_ids: Tokens
+    decoding: Decoding
+    slot: str
+    """Which adapter answers, by the name that `Sampler.update` gave it."""
+    seed: int
+
+
+class Sampler(Protocol):
+    async def sample(self, request: Request) -> Turn:
+        """Concurrent calls are batched. A turn ends on the adapter that was in its slot when it was asked for."""
+
+    async def update(self, slot: str, adapter: Adapter, version: int = 0) -> None:
+        """Put a copy of `adapter` in `slot`, for the requests from now on."""

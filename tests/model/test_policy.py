@@ -1,0 +1,130 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, Gemma3Config
+
+from pawl.config.settings import ModelConfig
+from pawl.errors import RunError
+from pawl.model import attention
+from pawl.model.adapter_files import save_adapter
+from pawl.model.lora import BASE, tensors
+from pawl.model.policy import Policy
+from tests import tiny
+
+SYSTEM = list(range(10, 22))
+TURNS = [
+    tiny.turn([*SYSTEM, 30, 31], [40, 41, 42, 43, 44, 45, 46, 47]),
+    tiny.turn([*SYSTEM, 30, 31], [40, 41, 50]),
+    tiny.turn([*SYSTEM, 30, 31], [40, 41, 50]),
+    tiny.turn([*SYSTEM, 30, 31], [60]),
+    tiny.turn([*SYSTEM, 32], [40, 41, 42]),
+    tiny.turn([*SYSTEM, 32, 40, 41, 42, 70, 71], [72, 73]),  # a second turn
+    tiny.turn([90], list(range(100, 250))),  # longer than a tile
+]
+
+
+def assert_matches_peft(build, folder, checkpointing=False):
+    policy, adapter = Policy(build()), tiny.adapter(build())
+    save_adapter(adapter, folder, policy.model, ModelConfig(name="tiny"))
+    peft = PeftModel.from_pretrained(build(), folder, is_trainable=True).eval()
+    expected = tiny.own_logprobs(peft, TURNS, temperature=0.7)
+    weights = torch.randn(len(expected), generator=torch.Generator().manual_seed(0))
+    (expected * weights).sum().backward()
+
+    for tensor in tensors(adapter):
+        tensor.requires_grad_()
+    with policy.using(adapter, checkpointing=checkpointing):
+        logprobs = policy.logprobs(TURNS, temperature=0.7)
+        (logprobs * weights).sum().backward()
+
+    torch.testing.assert_close(logprobs, expected, atol=1e-4, rtol=0)
+    for path, lora in adapter.items():
+        layer = peft.base_model.model.get_submodule(path)
+        for ours, theirs in ((lora.down, layer.lora_A), (lora.up, layer.lora_B)):
+            assert (ours.grad - theirs.default.weight.grad).norm() < 1e-3 * theirs.default.weight.grad.norm()
+    return policy
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_logprobs_and_gradients_match_transformers_with_peft(architecture, checkpointing, tmp_path):
+    policy = assert_matches_peft(lambda: tiny.model(architecture), tmp_path, checkpointing)
+    assert policy.shares_prefixes == (architecture in tiny.FAST)
+
+
+def test_every_architecture_on_the_fast_path_is_tested():
+    assert set(tiny.FAST) == attention.ARCHITECTURES
+
+
+def test_the_text_decoder_of_a_vision_model_takes_the_fast_path(tmp_path):
+    def build():
+        vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        config = Gemma3Config(text_config=tiny.model("gemma3_text").config.to_dict(), vision_config=vision)
+        return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
+
+    assert assert_matches_peft(build, tmp_path).shares_prefixes
+
+
+def test_plain_kernels_give_the_same_result_as_packed_ones(tmp_path, monkeypatch):
+    monkeypatch.setattr("pawl.model.sizing.can_pack", lambda device, dtype: False)
+    assert not assert_matches_peft(tiny.model, tmp_path).footprint.packs_weights
+
+
+@pytest.fixture(scope="module")
+def windowed():
+    return Policy(tiny.model("gemma3_text")), tiny.model("gemma3_text")
+
+
+tokens = st.lists(st.integers(5, 6), min_size=1, max_size=20)
+
+
+@given(st.lists(st.builds(tiny.turn, tokens, tokens), min_size=1, max_size=24))
+def test_any_trie_gives_each_sequence_its_own_logprobs(windowed, turns):
+    policy, reference = windowed
+    torch.testing.assert_close(policy.logprobs(turns, 1.0), tiny.own_logprobs(reference, turns), atol=1e-4, rtol=0)
+
+
+def test_shared_tokens_run_once():
+    policy, seen = Policy(tiny.model()), []
+    policy.decoder.embed_tokens.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
+    policy.logprobs(TURNS[:5], 1.0)
+    assert seen == [len(SYSTEM) + 2 + 7 + 1 + 2]
+
+
+def test_checkpointing_runs_each_layer_again_instead_of_keeping_it():
+    policy, adapter, runs = Policy(tiny.model()), tiny.adapter(tiny.model()), []
+    policy.decoder.layers[1].self_attn.register_forward_pre_hook(lambda *_: runs.append(1))
+    for tensor in tensors(adapter):
+        tensor.requires_grad_()
+    for checkpointing, expected in ((True, 2), (False, 1)):
+        runs.clear()
+        with policy.using(adapter, checkpointing=checkpointing):
+            policy.logprobs(TURNS, 1.0).sum().backward()
+        assert len(runs) == expected
+
+
+def test_switching_adapters_never_changes_the_base():
+    policy = Policy(tiny.model())
+    before = policy.logprobs(TURNS[:1], 1.0)
+    for seed in range(100):
+        with policy.using(tiny.adapter(policy.model, seed=seed)):
+            assert not policy.logprobs(TURNS[:1], 1.0).equal(before)
+    with policy.using(BASE):
+        assert policy.logprobs(TURNS[:1], 1.0).equal(before)
+    assert all(weight.equal(policy.model.state_dict()[name]) for name, weight in tiny.model().state_dict().items())
+
+
+def test_a_fast_path_that_disagrees_with_the_model_gives_way_to_the_plain_one(monkeypatch):
+    monkeypatch.setattr(attention, "_kernel", lambda query, *_: query)
+    policy = Policy(tiny.model())
+    assert "did not match" in policy.why_plain
+    torch.testing.assert_close(policy.logprobs(TURNS, 1.0), tiny.own_logprobs(tiny.model(), TURNS), atol=1e-4, rtol=0)
+
+
+def test_a_model_whose_logits_pawl_cannot_reproduce_is_refused():
+    model = tiny.model()
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits * 2)
+    with pytest.raises(RunError, match="compute their logits in a way of their own"):
+        Policy(model)
