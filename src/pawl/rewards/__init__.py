@@ -1,0 +1,1 @@
+"""Scoring episodes: built-in verifiers, the user's functions, and routing rows to them."""

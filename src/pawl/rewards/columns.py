@@ -1,0 +1,17 @@
+"""Telling the user that a row lacks what a reward needs."""
+
+import math
+
+from pawl.episode import Row
+from pawl.errors import InputError, did_you_mean
+
+
+def require_column(row: Row, column: str, reward: str, fix: str = "") -> None:
+    value = row.values.get(column)
+    is_blank = isinstance(value, str) and not value.strip()
+    if value is None or is_blank or (isinstance(value, float) and math.isnan(value)):
+        problem = "empty here." if column in row.values else f"missing here.{did_you_mean(column, row.values)}"
+        raise InputError(
+            f'reward "{reward}" needs the column "{column}", which is {problem} Columns: {", ".join(row.values)}.{fix}',
+            row.place,
+        )

@@ -1,0 +1,114 @@
+"""One reward applied to one group: the calls, and what their failures mean."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Awaitable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol, TypeVar
+
+from pawl.config.rewards import RewardSettings
+from pawl.episode import Episode, Group, Row
+from pawl.errors import RunError
+from pawl.rewards.calls import Call, Failed, Malformed, Returned, TrainerState
+from pawl.rewards.runners import Runner
+
+T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
+
+
+class Form(Protocol):
+    """How a kind of reward function is called."""
+
+    per_answer: ClassVar[bool]
+
+    def check(self, rows: Sequence[Row]) -> None: ...
+    def call(self, row: Row, episodes: Sequence[Episode], state: TrainerState) -> Call: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Grades:
+    scores: list[float | None] | None
+    """One per episode, None where unscored. None as a whole if the reward does not apply."""
+    notes: list[dict[str, Any]]
+    metrics: list[tuple[str, float]]
+
+
+class Grader:
+    def __init__(self, name: str, spec: RewardSettings, form: Form, run: Runner) -> None:
+        self.name, self.spec, self._form, self._run = name, spec, form, run
+        self._has_warned = False
+
+    def check(self, rows: Sequence[Row]) -> None:
+        self._form.check(rows)
+
+    def close(self) -> None:
+        self._run.close()
+
+    async def grade(self, group: Group, state: TrainerState) -> Grades:
+        scores: list[float | None] = []
+        notes: list[dict[str, Any]] = []
+        metrics: list[tuple[str, float]] = []
+        for outcome in await self._outcomes(group, state):
+            if isinstance(outcome, Failed):
+                scores.append(math.nan if self.spec.on_error == "unscored" else self.spec.on_error)
+                notes.append({f"{self.name}/error": outcome.reason})
+            else:
+                scores += outcome.scores
+                notes += _notes(outcome)
+                metrics += outcome.log.metrics
+        if all(score is None for score in scores):
+            return Grades(None, notes, metrics)
+        return Grades(
+            [score if score is not None and math.isfinite(score) else None for score in scores], notes, metrics
+        )
+
+    async def _outcomes(self, group: Group, state: TrainerState) -> list[Returned | Failed]:
+        """One for the whole group, or one for each episode."""
+        whole = None
+        if not self._form.per_answer and len(group.episodes) > 1:
+            whole = await self._call(group.row, group.episodes, state)
+            if isinstance(whole, Returned):
+                return [whole]
+        # After a failure, this finds the answers at fault, so that the others keep their scores.
+        outcomes = await together(self._call(group.row, [episode], state) for episode in group.episodes)
+        for episode, outcome in zip(group.episodes, outcomes, strict=True):
+            if isinstance(outcome, Failed):
+                fate = "is unscored" if self.spec.on_error == "unscored" else f"scores {self.spec.on_error:g}"
+                self._warn_once(group.row, outcome, f"This answer {fate}: {_abridged(episode.answer)!r}")
+        if whole is not None:
+            self._warn_once(group.row, whole, "Called on one answer at a time, it scored them all")
+        return outcomes
+
+    async def _call(self, row: Row, episodes: Sequence[Episode], state: TrainerState) -> Returned | Failed:
+        outcome = await self._run(self._form.call(row, episodes, state))
+        if isinstance(outcome, Malformed):
+            raise RunError(f'{row.place}  reward "{self.name}" {outcome.reason}.')
+        return outcome
+
+    def _warn_once(self, row: Row, failure: Failed, consequence: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            message = '%s  reward "%s" %s. %s. Its later failures are noted in rollouts.jsonl only.'
+            logger.warning(message, row.place, self.name, failure.reason, consequence)
+
+
+async def together(jobs: Iterable[Awaitable[T]]) -> list[T]:
+    """`asyncio.gather`, except that the first error cancels the rest."""
+    tasks = [asyncio.ensure_future(job) for job in jobs]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def _notes(outcome: Returned) -> list[dict[str, Any]]:
+    """Values that are not one per answer cannot be matched to answers, so each answer gets them all."""
+    size, extras = len(outcome.scores), outcome.log.extras
+    return [{key: values[i] if len(values) == size else values for key, values in extras.items()} for i in range(size)]
+
+
+def _abridged(text: str, half: int = 200) -> str:
+    return text if len(text) <= 2 * half else f"{text[:half]} ... {text[-half:]}"

@@ -1,0 +1,190 @@
+"""The built-in rewards. Each scores from 0 to 1, and gives 0 to an answer that it cannot read."""
+
+import json
+import re
+import reprlib
+import string
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+from pawl.config.rewards import (
+    BuiltInSettings,
+    ContainsReward,
+    ExactMatchReward,
+    JsonReward,
+    LengthReward,
+    NumberReward,
+    RegexReward,
+)
+from pawl.episode import Episode, Row
+from pawl.errors import InputError
+from pawl.rewards.calls import Call, Function, TrainerState
+from pawl.rewards.columns import require_column
+from pawl.rewards.json_text import json_object, last_json_object
+from pawl.rewards.number_text import final_number
+
+
+class Answer(NamedTuple):
+    text: str
+    tokens: int
+
+
+class Verifier:
+    """A built-in, set up to be checked and called like a user's function."""
+
+    per_answer: ClassVar[bool] = True
+
+    def __init__(self, name: str, spec: BuiltInSettings) -> None:
+        self.name, self._spec = name, spec
+        self._parse, self._grade = _rules(name, spec)
+
+    def check(self, rows: Sequence[Row]) -> None:
+        if (column := self._spec.reference_column) is None:
+            return
+        for row in rows:
+            require_column(row, column, self.name)
+            try:
+                self._parse(row.values[column])
+            except ValueError as error:
+                shown = reprlib.repr(row.values[column])
+                raise InputError(
+                    f'reward "{self.name}" cannot use the column "{column}": {shown} {error}.', row.place
+                ) from None
+
+    def call(self, row: Row, episodes: Sequence[Episode], state: TrainerState) -> Call:
+        (episode,) = episodes
+        column = self._spec.reference_column
+        reference = None if column is None else row.values.get(column)
+        return Call({"message": episode.answer, "tokens": episode.sampled_tokens, "reference": reference})
+
+    def score(self, message: str, tokens: int, reference: Any) -> float:
+        parsed = None if self._spec.reference_column is None else self._parse(reference)
+        text = message if self._spec.include_reasoning else after_reasoning(message)
+        return 0.0 if text is None else float(self._grade(Answer(text.strip(), tokens), parsed))
+
+
+def verifier_function(name: str, spec: BuiltInSettings) -> Function:
+    return Verifier(name, spec).score
+
+
+def after_reasoning(message: str) -> str | None:
+    """What follows the reasoning block, or None if the block never closes."""
+    text = message.rpartition("</think>")[2]
+    return None if "<think>" in text else text
+
+
+def _rules(name: str, spec: BuiltInSettings) -> tuple[Callable[[Any], Any], Callable[[Answer, Any], float]]:
+    """How to parse a reference (raising ValueError), and how to grade an answer against the result."""
+    match spec:
+        case ExactMatchReward():
+            return _texts, partial(_exact_match, spec)
+        case ContainsReward():
+            return _texts, partial(_contains, spec)
+        case RegexReward():
+            return _texts, partial(_regex, spec)
+        case NumberReward():
+            return _reference_number, partial(_number, spec)
+        case JsonReward(json_schema=None):
+            return partial(_reference_fields, spec), partial(_json, spec, lambda _: True)
+        case JsonReward(json_schema=str() | dict() as schema):
+            from pawl.rewards.schemas import load_schema  # slow to import
+
+            return partial(_reference_fields, spec), partial(_json, spec, load_schema(schema, name))
+        case LengthReward():
+            return _texts, partial(_length, spec)
+    raise NotImplementedError(spec.use)
+
+
+def _texts(reference: Any) -> list[str]:
+    items = reference if isinstance(reference, list | tuple) else [reference]
+    if not all(isinstance(item, str | int | float) for item in items):
+        raise ValueError("is not a text, a number or a list of those")
+    texts = [item.strip() if isinstance(item, str) else json.dumps(item) for item in items]
+    if not (texts and all(texts)):
+        raise ValueError("is empty, or has an empty entry")
+    return texts
+
+
+def _fold(text: str, ignore_case: bool) -> str:
+    return text.casefold() if ignore_case else text
+
+
+def _exact_match(spec: ExactMatchReward, answer: Answer, references: list[str]) -> bool:
+    def normal(text: str) -> str:
+        if spec.ignore_punctuation:
+            text = text.strip(string.whitespace + "!\"'()*,.:;?[]`") or text  # not signs: -5 is not 5, nor C++ C
+        return _fold(text, spec.ignore_case)
+
+    return normal(answer.text) in map(normal, references)
+
+
+def _contains(spec: ContainsReward, answer: Answer, references: list[str] | None) -> bool:
+    wanted = [spec.text] if isinstance(spec.text, str) else spec.text or references or []
+    text = _fold(answer.text, spec.ignore_case)
+
+    def occurs(part: str) -> bool:
+        part = _fold(part, spec.ignore_case)
+        return bool(re.search(rf"(?<!\w){re.escape(part)}(?!\w)", text)) if spec.whole_words else part in text
+
+    return (any if spec.require == "any" else all)(map(occurs, wanted))
+
+
+def _regex(spec: RegexReward, answer: Answer, references: list[str] | None) -> bool:
+    pattern = re.compile(spec.pattern, re.DOTALL | (re.IGNORECASE if spec.ignore_case else 0))
+    *_, last = [pattern.fullmatch(answer.text)] if spec.full_match else [None, *pattern.finditer(answer.text)]
+    if last is None or references is None:
+        return last is not None
+    captured = last[min(pattern.groups, 1) if spec.group is None else spec.group] or ""
+    return _fold(captured.strip(), spec.ignore_case) in (_fold(text, spec.ignore_case) for text in references)
+
+
+def _reference_number(reference: Any) -> Fraction:
+    if isinstance(reference, list | tuple | dict) or (number := final_number(str(reference))) is None:
+        raise ValueError("is not a number, or a text that ends in one")
+    return number
+
+
+def _number(spec: NumberReward, answer: Answer, reference: Fraction) -> bool:
+    # In decimal, so that a difference of exactly 0.3 is within a tolerance of 0.3.
+    tolerance = max(Fraction(str(spec.abs_tolerance)), Fraction(str(spec.rel_tolerance)) * abs(reference))
+    number = final_number(answer.text)
+    return number is not None and abs(number - reference) <= tolerance
+
+
+def _reference_fields(spec: JsonReward, reference: Any) -> dict[str, Any]:
+    fields = json_object(reference) if isinstance(reference, str) else reference
+    if not isinstance(fields, dict):
+        raise ValueError("is not a JSON object")
+    if absent := [field for field in spec.fields or [] if field not in fields]:
+        raise ValueError(f'has no field "{absent[0]}"')
+    return {field: fields[field] for field in spec.fields or fields}
+
+
+def _json(spec: JsonReward, fits: Callable[[Any], bool], answer: Answer, reference: dict[str, Any] | None) -> float:
+    found = last_json_object(answer.text) if spec.allow_prose else json_object(answer.text)
+    if found is None or not fits(found):
+        return 0
+    if not reference:
+        return reference is None or not found
+    return sum(field in found and _same(found[field], value) for field, value in reference.items()) / len(reference)
+
+
+def _same(left: Any, right: Any) -> bool:
+    """Equality as JSON has it, where `true` is not 1."""
+    if isinstance(left, dict) and isinstance(right, dict):
+        return left.keys() == right.keys() and all(_same(left[key], right[key]) for key in left)
+    if isinstance(left, list) and isinstance(right, list | tuple):
+        return len(left) == len(right) and all(map(_same, left, right))
+    return isinstance(left, bool) == isinstance(right, bool) and left == right
+
+
+def _length(spec: LengthReward, answer: Answer, _: None) -> float:
+    if not answer.text:
+        return 0
+    length = {"words": len(answer.text.split()), "characters": len(answer.text), "tokens": answer.tokens}[spec.unit]
+    # A slope and not a step, so that a group whose answers are all out of bounds still has something to teach.
+    if spec.min and length < spec.min:
+        return length / spec.min
+    return spec.max / length if spec.max and length > spec.max else 1
