@@ -1,15 +1,32 @@
 """Every setting, with its default and its meaning. Keys carry TRL's names where TRL has the setting."""
 
+# Pydantic copies mutable defaults.
+# ruff: noqa: RUF012
+
+import json
+import re
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+)
 
 from pawl.config.rewards import RewardConfig
 from pawl.config.section import Section
 
 Auto = Literal["auto"]
 LossType = Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo"]
+
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
+_SECRET_KEY = re.compile(r'"((\w*(auth|access|api|hf|hub)_)?token|(\w*[_-])?(api_?key|key|secret|password))": "', re.I)
 
 
 class ModelConfig(Section):
@@ -23,12 +40,38 @@ class ModelConfig(Section):
     """`auto` for the model's own, `none` for raw text, or a Jinja file."""
     chat_template_kwargs: dict[str, Any] = {}
     """Variables for the chat template, such as `{enable_thinking: false}`."""
-    device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    device: str = "auto"
     """`auto`, `cuda`, `cuda:N`, `mps` or `cpu`."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` is the fastest that the hardware computes natively. Adapters are always trained in float32."""
     init_kwargs: dict[str, Any] = {}
     """Passed to `from_pretrained`."""
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
+            raise ValueError(f"{device} is not a device. Use auto, cuda, cuda:N, mps or cpu.")
+        return device
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _short_dtype(cls, dtype: Any) -> Any:
+        return _DTYPES.get(str(dtype), dtype)
+
+    @field_validator("chat_template_kwargs", "init_kwargs")
+    @classmethod
+    def _fit_to_save(cls, kwargs: dict[str, Any]) -> dict[str, Any]:
+        try:
+            saved = json.dumps(kwargs)
+        except TypeError as error:
+            raise ValueError(f"only text, numbers, lists and mappings can be saved with the run ({error}).") from None
+        if _SECRET_KEY.search(saved):
+            raise ValueError(
+                "a token or key here would be saved with the run. Set HF_TOKEN in the environment instead."
+            )
+        # YAML 1.2 reads `no` as text, and as text it would switch `trust_remote_code` on.
+        return {name: _SWITCHES.get(str(value).lower(), value) for name, value in kwargs.items()}
 
 
 class DataConfig(Section):
@@ -54,6 +97,13 @@ class DataConfig(Section):
     """A template over the row, or a list of `{role, content}` templates. Default: the `prompt` column."""
     system: str | None = None
     """A template for the system message."""
+
+    @field_validator("prompt")
+    @classmethod
+    def _whole_messages(cls, prompt: str | list[dict[str, str]] | None) -> str | list[dict[str, str]] | None:
+        if isinstance(prompt, list) and {frozenset(message) for message in prompt} != {frozenset(("role", "content"))}:
+            raise ValueError("each message needs a role and a content, and nothing else.")
+        return prompt
 
 
 class EnvConfig(Section):
@@ -102,6 +152,35 @@ class SamplingConfig(Section):
     cache_tokens: PositiveInt | Auto = "auto"
     """The most tokens that the key-value cache holds. Answers wait until there is room for them."""
 
+    @field_validator("num_generations")
+    @classmethod
+    def _enough_to_compare(cls, count: int) -> int:
+        if count < 2:
+            raise ValueError(f"GRPO learns by comparing answers to a prompt, so {count} is too few. Use 2 or more.")
+        return count
+
+    @field_validator("temperature")
+    @classmethod
+    def _answers_can_differ(cls, temperature: float) -> float:
+        if temperature <= 0:
+            raise ValueError("it must be above 0, or the answers in a group are all the same and nothing is learnt.")
+        return temperature
+
+    @field_validator("min_completion_length")
+    @classmethod
+    def _within_the_maximum(cls, least: int, info: ValidationInfo) -> int:
+        if least > (most := info.data.get("max_completion_length", least)):
+            raise ValueError(f"{least} is above max_completion_length ({most}). Lower one or raise the other.")
+        return least
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_several(cls, stop: Any) -> Any:
+        strings = [] if stop is None else stop if isinstance(stop, list | tuple) else [stop]
+        if "" in strings:
+            raise ValueError("an empty string would end every answer at once. Remove it.")
+        return strings
+
 
 class TrainConfig(Section):
     max_steps: PositiveInt | None = None
@@ -148,6 +227,11 @@ class TrainConfig(Section):
     """Recompute activations in the backward pass. `auto` does so for a pack that would not fit otherwise."""
     seed: NonNegativeInt = 0
     """Decides the order of rows, the adapter's starting values and every draw."""
+
+    @field_validator("scale_rewards", mode="before")
+    @classmethod
+    def _as_a_switch(cls, scale: Any) -> Any:
+        return "group" if scale is True else "none" if scale is False else scale
 
 
 class GateConfig(Section):

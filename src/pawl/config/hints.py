@@ -1,0 +1,118 @@
+"""What to say about a key or a value that this version does not know."""
+
+import difflib
+from fnmatch import fnmatchcase
+
+from pawl.config.draft import Key, dotted
+from pawl.config.locations import sections
+
+NOT_IN_THIS_VERSION = (
+    "sft",
+    "model.quantize",
+    "env.use=dialogue",
+    "env.use=tools",
+    "env.use=openenv",
+    "env.use=http",
+    "env.use=*:*",
+    "env.max_turns",
+    "env.max_total_tokens",
+    "env.opens",
+    "env.counterpart",
+    "env.url",
+    "env.num_prompts",
+    "env.timeout",
+    "env.invalid_action_reward",
+    "env.tasks",
+    "sampling.engine=vllm*",
+    "sampling.urls",
+    "sampling.gpu_memory_utilization",
+    "train.max_staleness",
+    "train.max_inflight",
+    "train.score_centering",
+    "gate.enabled=True",
+    "gate.metrics",
+    "gate.temperature",
+    "gate.samples",
+    "gate.by",
+    "gate.alpha",
+    "gate.min_gain",
+    "run.report_to",
+    "run.push_to_hub",
+)
+
+OTHER_TOOLS_NAMES = {
+    "model_name": "model.name",
+    "model_name_or_path": "model.name",
+    "model_revision": "model.revision",
+    "model_init_kwargs": "model.init_kwargs",
+    "trust_remote_code": "model.init_kwargs.trust_remote_code",
+    "torch_dtype": "model.dtype",
+    "bf16": "model.dtype",
+    "fp16": "model.dtype",
+    "load_in_4bit": "model.quantize",
+    "load_in_8bit": "model.quantize",
+    "dataset": "data",
+    "dataset_name": "data.train",
+    "dataset_config": "data.subset",
+    "train_dataset": "data.train",
+    "eval_dataset": "data.eval",
+    "system_prompt": "data.system",
+    "reward_funcs": "rewards",
+    "reward_weights": "rewards.0.weight",
+    "peft": "lora",
+    "rank": "lora.r",
+    "lora_r": "lora.r",
+    "lora_alpha": "lora.alpha",
+    "lora_dropout": "lora.dropout",
+    "lora_target_modules": "lora.target_modules",
+    "group_size": "sampling.num_generations",
+    "max_new_tokens": "sampling.max_completion_length",
+    "max_tokens": "sampling.max_completion_length",
+    "use_vllm": "sampling.engine",
+    "per_device_train_batch_size": "train.prompts_per_step",
+    "gradient_accumulation_steps": "train.prompts_per_step",
+    "generation_batch_size": "train.prompts_per_step",
+    "batch_size": "train.prompts_per_step",
+    "importance_sampling_level": "train.loss_type",
+    "lr": "train.learning_rate",
+    "epochs": "train.num_train_epochs",
+    "steps": "train.max_steps",
+    "kl_coef": "train.beta",
+    "output_dir": "run.dir",
+    "run_name": "run.name",
+    "hub_model_id": "run.push_to_hub",
+}
+
+
+def is_absent(setting: str) -> bool:
+    """Whether `section.key` or `section.key=value` belongs to a feature that this version lacks."""
+    return any(fnmatchcase(setting, pattern) for pattern in NOT_IN_THIS_VERSION)
+
+
+def explain_unknown(key: Key, siblings: list[str]) -> str:
+    name = dotted(key)
+    meant = name if is_absent(name) else _meant(key, siblings)
+    if meant is None:
+        return f"{name} is not a setting. The settings here are {', '.join(siblings)}."
+    if is_absent(meant):
+        return f"{name} is not available in this version of pawl. Remove it."
+    if meant == name:
+        return f"{name} must be nested in a config file: `{meant.replace('.', ': {')}: ...}}`."
+    return f"{name} is not a setting. Did you mean {meant}?"
+
+
+def _meant(key: Key, siblings: list[str]) -> str | None:
+    word = str(key[-1]).lower().replace("-", "_")
+    here = {name: dotted((*key[:-1], name)) for name in siblings}
+    anywhere = [f"{section}.{name}" for section, names in sections().items() for name in names]
+    if word in anywhere:
+        return word
+    anywhere += [setting for setting in NOT_IN_THIS_VERSION if "=" not in setting]
+    # Among equal names, such as model.name and run.name, the first wins.
+    elsewhere = {setting.rpartition(".")[2]: setting for setting in reversed(anywhere)} | OTHER_TOOLS_NAMES
+    if key[0] == "rewards":
+        elsewhere = {}
+    for names, cutoff in ((here, 0.9), (elsewhere, 1.0), (here, 0.7), (elsewhere, 0.85)):
+        if close := difflib.get_close_matches(word, names, n=1, cutoff=cutoff):
+            return names[close[0]]
+    return None

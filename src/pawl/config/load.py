@@ -1,0 +1,90 @@
+"""From a YAML file and overrides to a checked Config, and back."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from pawl.config.draft import Draft, Origin
+from pawl.config.locations import sections
+from pawl.config.overrides import apply_override
+from pawl.config.paths import resolve_paths
+from pawl.config.problems import by_setting, explain
+from pawl.config.settings import Config
+from pawl.config.yaml_text import format_yaml, parse_yaml
+from pawl.errors import InputError
+from pawl.files import read_text
+
+MAX_ERRORS_SHOWN = 10
+
+
+def load_config(source: str | Path | Mapping[str, Any] | Config, overrides: Sequence[str] = ()) -> Config:
+    """The settings with every path absolute, and `run.name` and `run.dir` filled in."""
+    if isinstance(source, str | Path):
+        path = Path(source).expanduser().absolute()
+        draft, name = _read(path), path.stem
+    else:
+        draft, name = Draft(_plain(source), {(): Origin(None, Path.cwd())}), "run"
+    for override in overrides:
+        apply_override(draft, override)
+    _fill_empty_sections(draft)
+    _keep_text_as_typed(draft)
+    _name_the_run(draft, name)
+
+    errors = list(resolve_paths(draft))
+    try:
+        config = Config.model_validate(draft.values)
+    except ValidationError as failure:
+        errors += explain(failure, draft)
+    if errors:
+        more = [f"... and {len(errors) - MAX_ERRORS_SHOWN} more."] if len(errors) > MAX_ERRORS_SHOWN else []
+        raise InputError("\n".join([*map(str, errors[:MAX_ERRORS_SHOWN]), *more]))
+    return config
+
+
+def dump_config(config: Config) -> str:
+    """YAML that holds every setting, and that `load_config` reads back to an equal Config."""
+    return format_yaml(_plain(config))
+
+
+def _read(path: Path) -> Draft:
+    draft = parse_yaml(read_text(path), lambda line: f"{path.name}:{line}", path.parent.resolve())
+    if not isinstance(draft.values, dict):
+        raise InputError("This holds no settings. A config starts like `model: {name: owner/name}`.", path.name)
+    return draft
+
+
+def _plain(value: Any) -> Any:
+    """A copy made of what YAML can hold."""
+    if isinstance(value, BaseModel):
+        value = value.model_dump(by_alias=True)
+    if isinstance(value, Mapping):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return str(value) if isinstance(value, Path) else value
+
+
+def _fill_empty_sections(draft: Draft) -> None:
+    for name in (*sections(), "rewards"):
+        if draft.values.get(name) is None:
+            draft.values[name] = [] if name == "rewards" else {}
+
+
+def _keep_text_as_typed(draft: Draft) -> None:
+    """Where a setting wants text and YAML saw something else, as in `revision: 1e10`, go back to what was typed."""
+    try:
+        Config.model_validate(draft.values)
+    except ValidationError as failure:
+        for key, errors in by_setting(failure).items():
+            key = key if key in draft.origins else key[:-1]  # a single value may stand for a list of one
+            typed = draft.origin(key).text
+            if typed and draft.get(key) is not None and any(e["type"] in ("string_type", "path_type") for e in errors):
+                draft.put(key, typed)
+
+
+def _name_the_run(draft: Draft, default: str) -> None:
+    if isinstance(run := draft.values["run"], dict):
+        run["name"] = run.get("name") or default
+        run["dir"] = run.get("dir") or str(draft.origin(()).folder / "runs" / str(run["name"]))

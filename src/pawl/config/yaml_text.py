@@ -1,0 +1,102 @@
+"""YAML 1.2 text to a Draft, and plain values back to text."""
+
+import io
+import re
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+
+from pawl.config.draft import Draft, Key, Origin, dotted
+from pawl.errors import InputError
+
+MAX_DEPTH = 32
+MAX_VALUES = 100_000
+
+_QUOTE_IT = "Put text that has a colon or braces, such as a template, in quotes."
+_FIXES = {  # by what the parser says
+    "'\\t'": "YAML does not allow a tab here. Use spaces.",
+    "mapping values are not allowed": f"Check the indentation. {_QUOTE_IT}",
+    "expected <block end>": f"Check the indentation. {_QUOTE_IT}",
+    "could not find expected ':'": "Write `key: value`, with a space after the colon.",
+    "escape": "Put text that has a backslash in single quotes.",
+    "another document": "Remove the `---` line.",
+}
+
+
+def parse_yaml(text: str, place: Callable[[int], str], folder: Path) -> Draft:
+    """`place` names a line of `text`, and `folder` is what its paths are relative to."""
+    yaml = YAML(typ="safe", pure=True)
+    origins = {(): Origin(place(1), folder)}
+    built = 0
+
+    def build(node: Node, key: Key, line: int) -> Any:
+        nonlocal built
+        built += 1
+        if built > MAX_VALUES or len(key) > MAX_DEPTH:
+            limits = f"{MAX_VALUES:,} values or {MAX_DEPTH} levels"
+            raise InputError(f"With its aliases written out, this has over {limits}. Simplify it.", place(line))
+        origins[key] = Origin(place(line), folder, node.value if isinstance(node, ScalarNode) else None)
+        if isinstance(node, SequenceNode):
+            return [build(item, (*key, index), _line(item)) for index, item in enumerate(node.value)]
+        if isinstance(node, MappingNode):
+            return build_mapping(node, key)
+        # YAML would turn the code 007 into 7, and a date into an object.
+        if str(node.tag).endswith((":timestamp", ":value", ":merge")) or re.fullmatch(r"0\d+", node.value):
+            return node.value
+        return yaml.constructor.construct_object(node)
+
+    def build_mapping(node: Node, key: Key) -> dict[Any, Any]:
+        mapping: dict[Any, Any] = {}
+        lines: dict[Any, int] = {}
+        # What `<<` merges in comes first, so that the mapping's own keys replace it.
+        for name_node, value_node in sorted(node.value, key=lambda pair: pair[0].value != "<<"):
+            line = _line(name_node)
+            if not isinstance(name_node, ScalarNode):
+                raise InputError(f"{dotted(key)} is not valid YAML. {_QUOTE_IT}".lstrip(), place(line))
+            name = int(name_node.value) if re.fullmatch(r"0|[1-9]\d{,8}", name_node.value) else name_node.value
+            name = name_node.value if name_node.style else name
+            if name in lines:
+                raise InputError(f"{dotted((*key, name))} is also set on line {lines[name]}. Keep one.", place(line))
+            lines[name] = line
+            if name == "<<" and not name_node.style:
+                for merged in reversed(value_node.value if isinstance(value_node, SequenceNode) else [value_node]):
+                    if not isinstance(merged, MappingNode):
+                        raise InputError("<< must be followed by the alias of a mapping.", place(line))
+                    mapping |= build(merged, key, line)
+            else:
+                mapping[name] = build(value_node, (*key, name), line)
+        return mapping
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            root = yaml.compose(text)
+            return Draft(None if root is None else build(root, (), _line(root)), origins)
+    except YAMLError as error:
+        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        fix = next((fix for sign, fix in _FIXES.items() if sign in problem), "Check the quotes and brackets.")
+        mark = getattr(error, "problem_mark", None)
+        raise InputError(f"This is not valid YAML ({problem}). {fix}", place(mark.line + 1 if mark else 1)) from None
+    except RecursionError:
+        raise InputError(f"This nests more than {MAX_DEPTH} levels deep. Simplify it.", place(1)) from None
+    except (ValueError, LookupError) as error:  # a scalar that its tag cannot hold, such as `!!int many`
+        raise InputError(f"This is not valid YAML ({error}).", place(1)) from None
+
+
+def _line(node: Node) -> int:
+    return node.start_mark.line + 1
+
+
+def format_yaml(values: Any) -> str:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.default_flow_style = False
+    yaml.width = 2**30  # long text stays on its line
+    yaml.indent(sequence=4, offset=2)
+    yaml.representer.sort_base_mapping_type_on_output = False
+    stream = io.StringIO()
+    yaml.dump(values, stream)
+    return stream.getvalue()

@@ -1,0 +1,1 @@
+"""Reading rows, turning them into prompts, and splitting them."""

@@ -1,0 +1,116 @@
+"""From a row's columns to its prompt."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jinja2 import StrictUndefined, TemplateSyntaxError, UndefinedError, meta
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from pawl.data.messages import as_prompt
+from pawl.data.records import find_column, missing_column
+from pawl.episode import Message, Row
+from pawl.errors import InputError
+
+PROMPT_COLUMNS = ("prompt", "messages", "conversations")
+"""Without a template, the first of these that a row has is its prompt."""
+
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")  # JSON can spell these, and tokenizers crash on them
+
+
+def _printable(value: Any) -> Any:
+    if value is None:
+        raise ValueError("a value that it prints is null")
+    return value
+
+
+_JINJA = ImmutableSandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True, finalize=_printable)
+_JINJA.globals.clear()  # so that `range` or `dict` can be a column
+
+
+class RowTemplate:
+    """One Jinja template over a row. The row's own text is printed, never evaluated."""
+
+    def __init__(self, source: str, setting: str) -> None:
+        self._setting = setting
+        try:
+            self._template = _JINJA.from_string(source)
+            self.variables = meta.find_undeclared_variables(_JINJA.parse(source))
+        except TemplateSyntaxError as error:
+            raise InputError(
+                f"{setting} is not a valid template, on its line {error.lineno}: {error.message}"
+            ) from None
+        self._single_braced = [] if self.variables else re.findall(r"\{\s*(\w+)\s*\}", source)
+
+    def render(self, values: Mapping[str, Any], place: str) -> str:
+        for name in self._single_braced:
+            if find_column(values, name):
+                raise InputError(
+                    f"{self._setting} has {{{name}}}. To insert the column, write {{{{ {name} }}}}.", place
+                )
+        known = {name: values[column] for name in self.variables if (column := find_column(values, name))}
+        try:
+            return self._template.render(known)
+        except Exception as error:  # a template can divide by zero, index past an end, and so on
+            missing = [name for name in self.variables - known.keys() if f"'{name}'" in str(error)]
+            if missing and isinstance(error, UndefinedError):
+                raise missing_column(self._setting, missing[0], values, place) from None
+            raise InputError(f"{self._setting} cannot be filled in from this row: {error}.", place) from None
+
+
+class Templates:
+    """The settings `data.prompt` and `data.system`, compiled."""
+
+    def __init__(self, prompt: str | Sequence[Mapping[str, str]] | None = None, system: str | None = None) -> None:
+        self._is_text = isinstance(prompt, str)
+        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt or []
+        self._turns = [(turn["role"], RowTemplate(turn["content"], "data.prompt")) for turn in turns]
+        self._system = RowTemplate(system or "", "data.system")
+        self.variables: set[str] = self._system.variables.union(*(turn.variables for _, turn in self._turns))
+        """The columns that the templates use."""
+
+    @property
+    def columns(self) -> set[str]:
+        """Every column that a prompt may be made from."""
+        return self.variables if self._turns else self.variables.union(PROMPT_COLUMNS)
+
+    def apply(self, values: Mapping[str, Any], place: str) -> Row:
+        prompt = self._render(values, place) if self._turns else _from_column(values, place)
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if (system := self._system.render(values, place)).strip():
+            has_own = bool(messages) and messages[0]["role"] == "system"
+            messages = [{"role": "system", "content": system}, *(messages[1:] if has_own else messages)]
+        _check(messages, place)
+        return Row(values, place, tuple(messages), is_text=isinstance(prompt, str))
+
+    def inputs(self, row: Row) -> list[Any]:
+        """What the row itself puts into its prompt. Rewording a template does not change this."""
+        used = [row.values[column] for name in sorted(self.variables) if (column := find_column(row.values, name))]
+        if self._turns:
+            return used
+        return used + [message["content"] for message in row.messages if message["role"] != "system"]
+
+    def _render(self, values: Mapping[str, Any], place: str) -> str | list[Message]:
+        turns = [{"role": role, "content": turn.render(values, place)} for role, turn in self._turns]
+        used = [column for name in sorted(self.variables) if (column := find_column(values, name))]
+        if used and all(isinstance(values[column], str) and not values[column].strip() for column in used):
+            raise InputError(f'The column "{used[0]}" is empty. Fill it in or remove the row.', place)
+        return turns[0]["content"] if self._is_text else as_prompt(turns, place)
+
+
+def _from_column(values: Mapping[str, Any], place: str) -> str | list[Message]:
+    for name in PROMPT_COLUMNS:
+        if column := find_column(values, name):
+            return as_prompt("" if values[column] is None else values[column], place)
+    fix = 'To use another column, set data.prompt to a template such as "{{ question }}".'
+    raise missing_column("The prompt", "prompt", values, place, fix)
+
+
+def _check(messages: list[Message], place: str) -> None:
+    if not any(message["content"].strip() for message in messages if message["role"] != "system"):
+        raise InputError("The prompt is empty. Fill it in or remove the row.", place)
+    if messages[-1]["role"] == "assistant":
+        cause = "The messages end with an assistant turn, so there is nothing to answer."
+        raise InputError(f"{cause} Move that turn to a column of its own, such as answer.", place)
+    if any(_HALF_A_CHARACTER.search(message["content"]) for message in messages):
+        raise InputError("The prompt holds half of a character, such as a cut emoji (\\ud83d). Remove it.", place)

@@ -1,0 +1,65 @@
+"""Rows from a file, the Hub or a Python object."""
+
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pawl.data.columnar import columnar_records, read_hub, read_parquet
+from pawl.data.json_rows import read_json
+from pawl.data.records import Record, as_record
+from pawl.data.tables import read_table
+from pawl.errors import InputError
+from pawl.files import read_text
+
+
+def read_records(
+    source: str | Path | Iterable[Any],
+    *,
+    columns: Collection[str] = ("prompt",),
+    name: str = "rows",
+    subset: str | None = None,
+    split: str = "train",
+    revision: str | None = None,
+) -> list[Record]:
+    """At least one row.
+
+    `columns` are the names that the caller will look for: they tell a table's header from a title above it.
+    `name` stands for a Python object in messages. The other arguments choose within an `hf://` data set.
+    """
+    if not isinstance(source, str | Path):
+        records = _read_object(source, name)
+    elif (name := str(source)).startswith("hf://"):
+        records = read_hub(name, subset, split, revision)
+    elif "://" in name:
+        raise InputError("Rows cannot be read from a URL. Download the file, or use hf://owner/name.", name)
+    else:
+        records = _read_file(Path(source), columns)
+    if not records:
+        raise InputError("There are no rows here.", name)
+    return records
+
+
+def _read_file(path: Path, columns: Collection[str]) -> list[Record]:
+    match path.suffix.lower():
+        case ".jsonl" | ".ndjson" | ".json":
+            return read_json(read_text(path), path.name, columns)
+        case ".csv" | ".tsv":
+            return read_table(read_text(path), path.name, columns)
+        case ".parquet":
+            return read_parquet(path)
+        case ".txt":
+            lines = enumerate(read_text(path).split("\n"), 1)
+            return [as_record(line.strip(), f"{path.name}:{number}") for number, line in lines if line.strip()]
+        case ".xlsx" | ".xlsm" | ".xls" | ".ods" | ".numbers":
+            raise InputError("Workbooks cannot be read. Save the sheet as CSV (UTF-8).", str(path))
+    raise InputError("Name a .jsonl, .json, .csv, .tsv, .parquet or .txt file, or hf://owner/name.", str(path))
+
+
+def _read_object(rows: Any, name: str) -> list[Record]:
+    if hasattr(rows, "iloc") and hasattr(rows, "columns"):  # pandas, which has several kinds of null
+        return columnar_records(rows.astype(object).where(rows.notna(), None).to_dict("records"), name)
+    if hasattr(rows, "features"):  # a datasets.Dataset
+        return columnar_records(rows, name)
+    if isinstance(rows, Mapping) or not isinstance(rows, Iterable):
+        raise InputError(f"Pass a list of rows, a Dataset or a DataFrame, not {type(rows).__name__}.", name)
+    return [as_record(row, f"{name}[{index}]") for index, row in enumerate(rows)]

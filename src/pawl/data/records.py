@@ -1,0 +1,40 @@
+"""A row as it was read, before it has a prompt."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pawl.errors import InputError, did_you_mean
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    values: Mapping[str, Any]
+    place: str
+
+
+def as_record(item: Any, place: str) -> Record:
+    """A mapping is a row of columns. Text, or a list of messages, is a row with only a prompt."""
+    if isinstance(item, Mapping):
+        return Record({str(name): value for name, value in item.items()}, place)
+    if isinstance(item, str | list):
+        return Record({"prompt": item}, place)
+    raise InputError(f'A row must be text or a mapping such as {{"prompt": "..."}}, not {item!r:.40}.', place)
+
+
+def plain_name(column: str) -> str:
+    """What is left of a column's name when case and spacing are ignored: `Question Text` is `question_text`."""
+    return re.sub(r"[\s_-]+", "_", column.strip().lower())
+
+
+def find_column(values: Mapping[str, Any], name: str) -> str | None:
+    """The column called `name`, or else the one whose name differs only in case and spacing."""
+    if name in values:
+        return name
+    return next((column for column in values if plain_name(column) == plain_name(name)), None)
+
+
+def missing_column(user: str, name: str, values: Mapping[str, Any], place: str, fix: str = "") -> InputError:
+    columns = f"Columns: {', '.join(values) or 'none'}.{did_you_mean(name, values)}"
+    return InputError(f'{user} needs the column "{name}", which this row lacks. {columns} {fix}'.rstrip(), place)

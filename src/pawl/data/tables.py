@@ -1,0 +1,93 @@
+"""CSV and TSV, as spreadsheets and people write them. Cells stay text, so 007 stays 007."""
+
+import csv
+import io
+import logging
+from collections import Counter
+from collections.abc import Collection, Iterator
+from itertools import islice
+from typing import Any
+
+from pawl.data.records import Record, plain_name
+from pawl.errors import InputError
+
+log = logging.getLogger(__name__)
+
+HEADER_WITHIN_ROWS = 20
+
+csv.field_size_limit(2**31 - 1)  # the default, 131,072 characters, is less than a long prompt
+
+
+def read_table(text: str, name: str, columns: Collection[str]) -> list[Record]:
+    """The header is the early row that names the most of `columns`; the delimiter is the one that shows them."""
+    delimiter, header_line, header = _find_header(text, columns)
+    spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])  # typed as `a, b, c`
+    dialect = {"delimiter": delimiter, "skipinitialspace": spaced, "strict": True}
+    try:
+        rows = list(_rows(text, name, **dialect))
+    except InputError:
+        if delimiter != "\t":
+            raise
+        rows = list(_rows(text, name, **dialect, quoting=csv.QUOTE_NONE))  # many TSV writers never quote
+
+    if any(line < header_line and not cells[0].startswith("sep=") for line, cells in rows):
+        log.warning("%s: the header is on line %d, so the lines above it were skipped.", name, header_line)
+    rows = [(line, cells) for line, cells in rows if line >= header_line]
+    return _records(rows, name) if rows else []
+
+
+def _find_header(text: str, columns: Collection[str]) -> tuple[str, int, list[str]]:
+    wanted = set(map(plain_name, columns))
+
+    def likelihood(candidate: tuple[str, int, list[str]]) -> tuple[int, ...]:
+        _, line, cells = candidate
+        return len(wanted & {plain_name(cell.strip(' "')) for cell in cells}), -line, len(cells)
+
+    candidates = (
+        (delimiter, line, cells)
+        for delimiter in ",\t;|"
+        for line, cells in islice(_rows(text[:100_000], "", delimiter=delimiter), HEADER_WITHIN_ROWS)
+        if not cells[0].startswith("sep=")  # Excel's note of the delimiter
+    )
+    return max(candidates, key=likelihood, default=(",", 1, []))
+
+
+def _rows(text: str, name: str, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not blank, each with the line it starts on."""
+    reader = csv.reader(io.StringIO(text), **dialect)
+    line = 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error:
+        cause = 'A quoted cell does not end properly. Close its quote, and write a quote inside it as "".'
+        raise InputError(cause, f"{name}:{line}") from None
+
+
+def _records(rows: list[tuple[int, list[str]]], name: str) -> list[Record]:
+    header_line, header = rows[0]
+    names = [cell.strip() for cell in header]
+    if twice := [column for column, count in Counter(names).items() if column and count > 1]:
+        raise InputError(f'Two columns are called "{twice[0]}". Rename one.', f"{name}:{header_line}")
+    width = max(index for index, column in enumerate(names) if column) + 1
+
+    records = []
+    oddities: dict[str, int] = {}
+    for line, cells in rows[1:]:
+        if cells == header:
+            oddities.setdefault("the header is repeated, and was skipped", line)
+            continue
+        if any(cell.strip() for cell in cells[width:]):
+            cause = f"This row has more cells than the {width} that the header on line {header_line} names."
+            raise InputError(f"{cause} Quote text that holds the delimiter, or name the column.", f"{name}:{line}")
+        if len(cells) < width:
+            oddities.setdefault("there are fewer cells than columns, so the last were left empty", line)
+        values = dict(zip(names, cells + [""] * (width - len(cells)), strict=False))
+        if values.pop("", "").strip():
+            oddities.setdefault("a column has no name, and was skipped", line)
+        records.append(Record(values, f"{name}:{line}"))
+    for oddity, line in oddities.items():
+        log.warning("%s:%d  Here, and perhaps further on, %s.", name, line, oddity)
+    return records
