@@ -37,7 +37,7 @@ def read_text(path: str | Path) -> str:
     except OSError as error:
         raise InputError(f"The file cannot be read: {error.strerror}.", str(path)) from None
     if b"\0" in data and not _declared_encoding(data):
-        raise InputError("This is not a text file. Save it as UTF-8 text.", str(path))
+        raise InputError("This is not a text file: it holds NUL bytes. Save it as UTF-8 text.", str(path))
     return _decode(data, path).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -1,5 +1,6 @@
 """From a YAML file and overrides to a checked Config, and back."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,11 @@ def dump_config(config: Config) -> str:
 
 
 def _read(path: Path) -> Draft:
-    draft = parse_yaml(read_text(path), lambda line: f"{path.name}:{line}", path.parent.resolve())
+    text = read_text(path)
+    if pasted := re.search(r"^ *(?:- )?(?:\w+:|-)?\xa0", text, re.MULTILINE):  # YAML would take it for a letter
+        line = text.count("\n", 0, pasted.end()) + 1
+        raise InputError("This line has a no-break space. Retype it as a plain space.", f"{path.name}:{line}")
+    draft = parse_yaml(text, lambda line: f"{path.name}:{line}", path.parent.resolve())
     if not isinstance(draft.values, dict):
         raise InputError("This holds no settings. A config starts like `model: {name: owner/name}`.", path.name)
     return draft

@@ -49,7 +49,8 @@ def _sentence(key: Key, errors: list[ErrorDetails]) -> str:
         if error["type"] == "missing":
             return f"{name} is required. Add it."
         if error["type"] == "value_error":
-            return f"{name}: {error['ctx']['error']}"
+            cause = str(error["ctx"]["error"])  # one in lower case continues the sentence: "must be ..."
+            return f"{name} {cause}" if cause[:1].islower() else f"{name}: {cause}"
     if is_absent(f"{name}={value}"):
         return f"{name}: {_shown(value)} is not available in this version of pawl. Remove it."
     expected = [_expected(error) for error in errors]

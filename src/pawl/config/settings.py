@@ -51,7 +51,7 @@ class ModelConfig(Section):
     @classmethod
     def _known_device(cls, device: str) -> str:
         if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
-            raise ValueError(f"{device} is not a device. Use auto, cuda, cuda:N, mps or cpu.")
+            raise ValueError(f"must be auto, cuda, cuda:N, mps or cpu, not {device!r}.")
         return device
 
     @field_validator("dtype", mode="before")
@@ -65,11 +65,9 @@ class ModelConfig(Section):
         try:
             saved = json.dumps(kwargs)
         except TypeError as error:
-            raise ValueError(f"only text, numbers, lists and mappings can be saved with the run ({error}).") from None
+            raise ValueError(f"is saved with the run, so it must hold only plain values ({error}).") from None
         if _SECRET_KEY.search(saved):
-            raise ValueError(
-                "a token or key here would be saved with the run. Set HF_TOKEN in the environment instead."
-            )
+            raise ValueError("is saved with the run, so it must not hold a token or key. Set HF_TOKEN instead.")
         # YAML 1.2 reads `no` as text, and as text it would switch `trust_remote_code` on.
         return {name: _SWITCHES.get(str(value).lower(), value) for name, value in kwargs.items()}
 
@@ -102,7 +100,7 @@ class DataConfig(Section):
     @classmethod
     def _whole_messages(cls, prompt: str | list[dict[str, str]] | None) -> str | list[dict[str, str]] | None:
         if isinstance(prompt, list) and {frozenset(message) for message in prompt} != {frozenset(("role", "content"))}:
-            raise ValueError("each message needs a role and a content, and nothing else.")
+            raise ValueError("needs a role and a content in each message, and nothing else.")
         return prompt
 
 
@@ -156,21 +154,21 @@ class SamplingConfig(Section):
     @classmethod
     def _enough_to_compare(cls, count: int) -> int:
         if count < 2:
-            raise ValueError(f"GRPO learns by comparing answers to a prompt, so {count} is too few. Use 2 or more.")
+            raise ValueError("must be 2 or more, because GRPO learns by comparing answers to the same prompt.")
         return count
 
     @field_validator("temperature")
     @classmethod
     def _answers_can_differ(cls, temperature: float) -> float:
         if temperature <= 0:
-            raise ValueError("it must be above 0, or the answers in a group are all the same and nothing is learnt.")
+            raise ValueError("must be above 0, or the answers in a group are all the same and nothing is learnt.")
         return temperature
 
     @field_validator("min_completion_length")
     @classmethod
     def _within_the_maximum(cls, least: int, info: ValidationInfo) -> int:
         if least > (most := info.data.get("max_completion_length", least)):
-            raise ValueError(f"{least} is above max_completion_length ({most}). Lower one or raise the other.")
+            raise ValueError(f"is above max_completion_length ({most}). Lower one or raise the other.")
         return least
 
     @field_validator("stop", mode="before")
@@ -178,7 +176,7 @@ class SamplingConfig(Section):
     def _one_or_several(cls, stop: Any) -> Any:
         strings = [] if stop is None else stop if isinstance(stop, list | tuple) else [stop]
         if "" in strings:
-            raise ValueError("an empty string would end every answer at once. Remove it.")
+            raise ValueError("has an empty string, which would end every answer at once. Remove it.")
         return strings
 
 

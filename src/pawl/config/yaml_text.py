@@ -10,6 +10,7 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.representer import SafeRepresenter
 
 from pawl.config.draft import Draft, Key, Origin, dotted
 from pawl.errors import InputError
@@ -23,6 +24,7 @@ _FIXES = {  # by what the parser says
     "mapping values are not allowed": f"Check the indentation. {_QUOTE_IT}",
     "expected <block end>": f"Check the indentation. {_QUOTE_IT}",
     "could not find expected ':'": "Write `key: value`, with a space after the colon.",
+    "'`'": "Remove the ``` lines.",
     "escape": "Put text that has a backslash in single quotes.",
     "another document": "Remove the `---` line.",
 }
@@ -83,7 +85,7 @@ def parse_yaml(text: str, place: Callable[[int], str], folder: Path) -> Draft:
         raise InputError(f"This is not valid YAML ({problem}). {fix}", place(mark.line + 1 if mark else 1)) from None
     except RecursionError:
         raise InputError(f"This nests more than {MAX_DEPTH} levels deep. Simplify it.", place(1)) from None
-    except (ValueError, LookupError) as error:  # a scalar that its tag cannot hold, such as `!!int many`
+    except (ValueError, LookupError, AssertionError) as error:  # such as `!!int many`, or an unknown %YAML version
         raise InputError(f"This is not valid YAML ({error}).", place(1)) from None
 
 
@@ -91,8 +93,15 @@ def _line(node: Node) -> int:
     return node.start_mark.line + 1
 
 
+class _Representer(SafeRepresenter):
+    def represent_scalar(self, tag: Any, value: Any, style: Any = None, anchor: Any = None) -> ScalarNode:
+        # Only double quotes keep every kind of line break.
+        return super().represent_scalar(tag, value, style if value.isprintable() else '"', anchor)
+
+
 def format_yaml(values: Any) -> str:
     yaml = YAML(typ="safe", pure=True)
+    yaml.Representer = _Representer
     yaml.default_flow_style = False
     yaml.width = 2**30  # long text stays on its line
     yaml.indent(sequence=4, offset=2)

@@ -42,9 +42,9 @@ def read_records(
 def _read_file(path: Path, columns: Collection[str]) -> list[Record]:
     match path.suffix.lower():
         case ".jsonl" | ".ndjson" | ".json":
-            return read_json(read_text(path), path.name, columns)
+            return read_json(_unfenced(read_text(path)), path.name, columns)
         case ".csv" | ".tsv":
-            return read_table(read_text(path), path.name, columns)
+            return read_table(_unfenced(read_text(path)), path.name, columns)
         case ".parquet":
             return read_parquet(path)
         case ".txt":
@@ -53,6 +53,13 @@ def _read_file(path: Path, columns: Collection[str]) -> list[Record]:
         case ".xlsx" | ".xlsm" | ".xls" | ".ods" | ".numbers":
             raise InputError("Workbooks cannot be read. Save the sheet as CSV (UTF-8).", str(path))
     raise InputError("Name a .jsonl, .json, .csv, .tsv, .parquet or .txt file, or hf://owner/name.", str(path))
+
+
+def _unfenced(text: str) -> str:
+    """Rows copied from a chat come inside a Markdown code block. Line numbers are kept."""
+    if not text.startswith("```"):
+        return text
+    return "\n" + text.partition("\n")[2].rstrip().removesuffix("```")
 
 
 def _read_object(rows: Any, name: str) -> list[Record]:

@@ -20,7 +20,7 @@ csv.field_size_limit(2**31 - 1)  # the default, 131,072 characters, is less than
 
 def read_table(text: str, name: str, columns: Collection[str]) -> list[Record]:
     """The header is the early row that names the most of `columns`; the delimiter is the one that shows them."""
-    delimiter, header_line, header = _find_header(text, columns)
+    delimiter, header_line, header = _find_header(text, name, columns)
     spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])  # typed as `a, b, c`
     dialect = {"delimiter": delimiter, "skipinitialspace": spaced, "strict": True}
     try:
@@ -36,7 +36,7 @@ def read_table(text: str, name: str, columns: Collection[str]) -> list[Record]:
     return _records(rows, name) if rows else []
 
 
-def _find_header(text: str, columns: Collection[str]) -> tuple[str, int, list[str]]:
+def _find_header(text: str, name: str, columns: Collection[str]) -> tuple[str, int, list[str]]:
     wanted = set(map(plain_name, columns))
 
     def likelihood(candidate: tuple[str, int, list[str]]) -> tuple[int, ...]:
@@ -45,8 +45,8 @@ def _find_header(text: str, columns: Collection[str]) -> tuple[str, int, list[st
 
     candidates = (
         (delimiter, line, cells)
-        for delimiter in ",\t;|"
-        for line, cells in islice(_rows(text[:100_000], "", delimiter=delimiter), HEADER_WITHIN_ROWS)
+        for delimiter in ("\t,;|" if name.lower().endswith(".tsv") else ",\t;|")  # the first wins a tie
+        for line, cells in islice(_rows(text[:100_000], name, delimiter=delimiter), HEADER_WITHIN_ROWS)
         if not cells[0].startswith("sep=")  # Excel's note of the delimiter
     )
     return max(candidates, key=likelihood, default=(",", 1, []))
