@@ -1,0 +1,80 @@
+import json
+
+import pytest
+
+from pawl.data.prompts import Templates
+from pawl.errors import InputError
+
+HI = {"role": "user", "content": "Hi"}
+BRIEF = {"role": "system", "content": "Be brief."}
+
+
+def test_a_text_prompt_stays_text_beside_a_system_message():
+    row = Templates(None, "Be {{ tone }}.").apply({"prompt": "Hi", "tone": "brief"}, "a:1")
+    assert (row.messages, row.is_text, row.values) == ((BRIEF, HI), True, {"prompt": "Hi", "tone": "brief"})
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"prompt": [HI]},
+        {"messages": [HI]},
+        {"Prompt": json.dumps([HI])},
+        {"prompt": repr([HI])},
+        {"conversations": [{"from": "human", "value": "Hi"}]},
+        {"prompt": [{"role": "User", "content": [{"type": "text", "text": "Hi"}]}]},
+    ],
+)
+def test_every_form_of_conversation_gives_the_same_messages(values):
+    row = Templates().apply(values, "a:1")
+    assert (row.messages, row.is_text) == ((HI,), False)
+
+
+def test_the_system_setting_replaces_a_rows_own_system_message():
+    values = {"prompt": [{"role": "system", "content": "Ramble."}, HI]}
+    assert Templates(None, "Be brief.").apply(values, "a:1").messages == (BRIEF, HI)
+
+
+def test_a_list_of_templates_gives_worked_examples():
+    shots = [HI, {"role": "assistant", "content": "Salut"}]
+    templates = Templates([*shots, {"role": "user", "content": "{{ text }}"}], "Into {{ language }}.")
+    row = templates.apply({"text": "Bye", "language": "French"}, "a:1")
+    assert [message["content"] for message in row.messages] == ["Into French.", "Hi", "Salut", "Bye"]
+    assert (row.is_text, templates.variables) == (False, {"text", "language"})
+
+
+def test_a_rows_text_is_never_evaluated_or_escaped():
+    assert Templates("Q: {{ q }}").apply({"q": "{{ 1 + 1 }} <b>"}, "a:1").messages[0]["content"] == "Q: {{ 1 + 1 }} <b>"
+
+
+def test_a_template_finds_a_column_whatever_its_case_and_spacing():
+    assert Templates("{{ user_text }}{{ hint | default('') }}").apply({"User Text": "Hi"}, "a:1").messages == (HI,)
+
+
+@pytest.mark.parametrize(
+    ("template", "values", "message"),
+    [
+        (None, {"text": "a", "label": "b"}, "Columns: text, label"),
+        ("{{ txt }}", {"text": "a"}, 'needs the column "txt".*Did you mean text'),
+        ("Q: {text}", {"text": "a"}, "write {{ text }}"),
+        ("Q: {{ text }}", {"text": None}, "null"),
+        ("Q: {{ text }}", {"text": " "}, 'column "text" is empty'),
+        ("{{ text.__class__ }}", {"text": "a"}, "unsafe"),
+        (None, {"prompt": " "}, "prompt is empty"),
+        (None, {"prompt": []}, "prompt is empty"),
+        (None, {"prompt": 5}, "text or a list of messages"),
+        (None, {"prompt": "cut \ud83d"}, "half of a character"),
+        (None, {"prompt": '[{"role": "user", "content": "Hi'}, "not valid JSON"),
+        (None, {"prompt": [HI, {"role": "assistant", "content": "Hello"}]}, "end with an assistant turn"),
+        (None, {"prompt": [{"role": "usr", "content": "Hi"}]}, "not a role"),
+        (None, {"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, "content must be text"),
+    ],
+)
+def test_a_row_without_a_usable_prompt_is_refused_with_its_place(template, values, message):
+    with pytest.raises(InputError, match=f"^a.csv:7  .*{message}"):
+        Templates(template).apply(values, "a.csv:7")
+
+
+def test_a_broken_template_names_its_setting():
+    with pytest.raises(InputError, match=r"data\.system is not a valid template"):
+        Templates(None, "{{ tone")
