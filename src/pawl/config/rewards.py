@@ -33,7 +33,7 @@ class RewardSettings(Section):
     """Its name in logs. Default: from `use`."""
     weight: float = 1.0
     """An episode's reward is the weighted sum of those that apply to its row."""
-    when: When = {}
+    when: When = Field({})
     """Apply only to rows with these column values. A list means any of them."""
     range: Range | None = None
     """The lowest and highest score, before weighting. Built-ins know theirs."""
@@ -43,6 +43,10 @@ class RewardSettings(Section):
     """Seconds for one call. Waiting for a turn does not count."""
     concurrency: PositiveInt | None = None
     """Calls at once. Default: 1, or 32 for an async function."""
+    tolerance: NonNegativeFloat | None = None
+    """Only in `gate.metrics`: the drop that is acceptable. Default: none."""
+    data: str | None = None
+    """Only in `gate.metrics`: rows of its own to score, such as a regression suite."""
 
     @field_validator("range")
     @classmethod

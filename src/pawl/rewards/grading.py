@@ -77,7 +77,7 @@ class Grader:
             if isinstance(outcome, Failed):
                 fate = "is unscored" if self.spec.on_error == "unscored" else f"scores {self.spec.on_error:g}"
                 self._warn_once(group.row, outcome, f"This answer {fate}: {_abridged(episode.answer)!r}")
-        if whole is not None:
+        if isinstance(whole, Failed):
             self._warn_once(group.row, whole, "Called on one answer at a time, it scored them all")
         return outcomes
 

@@ -18,20 +18,24 @@ from pawl.usercode import FILE_MODULE_PREFIX, load_object
 _IN_MEMORY = "<object"
 
 
-def describe(rewards: Sequence[Function | Mapping[str, Any] | str]) -> tuple[list[RewardConfig], dict[str, Function]]:
+def describe(
+    rewards: Sequence[Function | Mapping[str, Any] | str], setting: str = "rewards"
+) -> tuple[list[RewardConfig], dict[str, Function]]:
     """A spec for each reward, and the objects among them by their `use`. Paths are relative to the current folder."""
-    specs, functions = [], {}
+    specs: list[RewardConfig] = []
+    functions: dict[str, Function] = {}
     for index, reward in enumerate(rewards):
-        entry = dict(reward) if isinstance(reward, Mapping) else {"use": reward}
+        entry: dict[str, Any] = dict(reward) if isinstance(reward, Mapping) else {"use": reward}
         if callable(use := entry.get("use")):
             entry["use"] = _import_path(use) or f"{_IN_MEMORY} {index}>:{_name(use)}"
             functions[entry["use"]] = use
         elif isinstance(use, str) and ".py:" in use:
             file, _, name = use.rpartition(":")
             entry["use"] = f"{Path(file).resolve()}:{name}"
-        if isinstance(schema := entry.get("schema"), str | os.PathLike):
-            entry["schema"] = str(Path(schema).resolve())
-        specs.append(_validate(entry, f"rewards.{index}"))
+        for key in ("schema", "data"):
+            if isinstance(path := entry.get(key), str | os.PathLike) and "://" not in str(path):
+                entry[key] = str(Path(path).resolve())
+        specs.append(_validate(entry, f"{setting}.{index}"))
     return specs, functions
 
 
