@@ -30,7 +30,9 @@ def with_advantages(groups: Sequence[Group], scale: Literal["group", "batch", "n
         baseline = fmean(rewards)
         factor = 0.0 if is_tied(group) else 1 / {"group": _spread(rewards), "batch": batch_spread, "none": 1}[scale]
         episodes = (
-            episode if episode.reward is None else replace(episode, advantage=(episode.reward - baseline) * factor + 0.0)
+            episode
+            if episode.reward is None
+            else replace(episode, advantage=(episode.reward - baseline) * factor + 0.0)
             for episode in group.episodes
         )
         return replace(group, episodes=tuple(episodes))

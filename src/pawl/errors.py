@@ -23,14 +23,6 @@ class RunError(PawlError):
     """A run that started and cannot go on."""
 
 
-class Interrupted(PawlError):
-    """A signal stopped the run."""
-
-    def __init__(self, message: str, signal_number: int) -> None:
-        super().__init__(message)
-        self.exit_code = 128 + signal_number
-
-
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the choice closest to `word`. Empty if none is close."""
     close = difflib.get_close_matches(word, list(choices), n=1)

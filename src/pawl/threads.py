@@ -59,6 +59,12 @@ async def on_calling_thread(function: Callable[[], T]) -> T:
     return await asyncio.wrap_future(result)
 
 
+def on_passing_thread(function: Callable[[], T]) -> T:
+    """For tensor work before there is a `Worker`. The thread's OpenMP team ends with it."""
+    with ThreadPoolExecutor(max_workers=1) as thread:
+        return thread.submit(function).result()
+
+
 def _settle(future: Future[T], function: Callable[[], T], caught: type[BaseException]) -> None:
     try:
         future.set_result(function())

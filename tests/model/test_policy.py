@@ -9,6 +9,7 @@ from pawl.config.settings import ModelConfig
 from pawl.errors import RunError
 from pawl.model import attention
 from pawl.model.adapter_files import save_adapter
+from pawl.model.frozen import FrozenLinear
 from pawl.model.lora import BASE, tensors
 from pawl.model.policy import Policy
 from tests import tiny
@@ -68,8 +69,14 @@ def test_the_text_decoder_of_a_vision_model_takes_the_fast_path(tmp_path):
 
 
 def test_plain_kernels_give_the_same_result_as_packed_ones(tmp_path, monkeypatch):
-    monkeypatch.setattr("pawl.model.sizing.can_pack", lambda device, dtype: False)
-    assert not assert_matches_peft(tiny.model, tmp_path).footprint.packs_weights
+    monkeypatch.setattr("pawl.model.policy.can_pack", lambda device, dtype: False)
+    assert type(assert_matches_peft(tiny.model, tmp_path).head.linear) is FrozenLinear
+
+
+@pytest.mark.parametrize("is_intel", [False, True])
+def test_each_vendor_s_backward_kernel_gives_the_same_gradient(is_intel, tmp_path, monkeypatch):
+    monkeypatch.setattr("pawl.model.frozen.is_intel", lambda: is_intel)
+    assert assert_matches_peft(lambda: tiny.model("gpt2"), tmp_path).shares_prefixes
 
 
 @pytest.fixture(scope="module")
@@ -105,7 +112,8 @@ def test_checkpointing_runs_each_layer_again_instead_of_keeping_it():
         assert len(runs) == expected
 
 
-def test_switching_adapters_never_changes_the_base():
+def test_switching_adapters_never_changes_the_base(monkeypatch):
+    monkeypatch.setattr("pawl.model.policy.can_pack", lambda device, dtype: False)  # to be able to read the weights
     policy = Policy(tiny.model())
     before = policy.logprobs(TURNS[:1], 1.0)
     for seed in range(100):

@@ -29,13 +29,6 @@ NOT_IN_THIS_VERSION = (
     "train.max_staleness",
     "train.max_inflight",
     "train.score_centering",
-    "gate.enabled=True",
-    "gate.metrics",
-    "gate.temperature",
-    "gate.samples",
-    "gate.by",
-    "gate.alpha",
-    "gate.min_gain",
     "run.report_to",
     "run.push_to_hub",
 )
@@ -110,7 +103,7 @@ def _meant(key: Key, siblings: list[str]) -> str | None:
     anywhere += [setting for setting in NOT_IN_THIS_VERSION if "=" not in setting]
     # Among equal names, such as model.name and run.name, the first wins.
     elsewhere = {setting.rpartition(".")[2]: setting for setting in reversed(anywhere)} | OTHER_TOOLS_NAMES
-    if key[0] == "rewards":
+    if key[0] == "rewards" or key[:2] == ("gate", "metrics"):
         elsewhere = {}
     for names, cutoff in ((here, 0.9), (elsewhere, 1.0), (here, 0.7), (elsewhere, 0.85)):
         if close := difflib.get_close_matches(word, names, n=1, cutoff=cutoff):

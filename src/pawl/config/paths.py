@@ -22,10 +22,11 @@ def resolve_paths(draft: Draft) -> Iterator[InputError]:
     def absolute(key: Key, text: str) -> str:
         return os.path.normpath(draft.origin(key).folder / os.path.expanduser(text))
 
-    rewards = draft.get(("rewards",))
-    entries = [("rewards", index) for index in range(len(rewards) if isinstance(rewards, list) else 0)]
+    lists = {key: draft.get(key) for key in (("rewards",), ("gate", "metrics"))}
+    entries = [(*key, index) for key, items in lists.items() if isinstance(items, list) for index in range(len(items))]
+    entry_files = [(*entry, name) for entry in entries for name in ("schema", "data")]
 
-    for key, text in written(("data", "train"), ("data", "eval"), ("run", "dir"), *((*e, "schema") for e in entries)):
+    for key, text in written(("data", "train"), ("data", "eval"), ("run", "dir"), *entry_files):
         if "://" not in text:
             draft.put(key, absolute(key, text))
 

@@ -18,6 +18,7 @@ from pydantic import (
     field_validator,
 )
 
+from pawl.config.guards import GuardsConfig
 from pawl.config.rewards import RewardConfig
 from pawl.config.section import Section
 
@@ -233,8 +234,26 @@ class TrainConfig(Section):
 
 
 class GateConfig(Section):
-    enabled: Literal[False] = False
-    """Only `false` is accepted: the merged model is written whatever its held-out score."""
+    enabled: bool = True
+    """If false, `pawl train` merges its result without looking at the held-out rows."""
+    metrics: list[RewardConfig] = []
+    """In the form of `rewards`. The first decides and the rest can veto. Default: the total training reward."""
+    by: str | None = None
+    """A column. The deciding metric is also checked for each of its values."""
+    alpha: float = Field(0.05, ge=1e-5, le=0.5)
+    """The most often that a model that is no better may be promoted."""
+    min_gain: NonNegativeFloat = 0.0
+    """The gain that has to be proven, in the deciding metric's units."""
+    temperature: NonNegativeFloat = 0.0
+    """0 takes the likeliest token. Gate at the temperature that you will serve at."""
+    samples: PositiveInt | None = None
+    """Answers averaged for each prompt at a temperature above 0. Default: 4."""
+    guards: GuardsConfig = GuardsConfig()
+    """Vetoes that need no labels."""
+
+    @property
+    def samples_per_prompt(self) -> int:
+        return (self.samples or 4) if self.temperature else 1
 
 
 class RunConfig(Section):
@@ -248,6 +267,8 @@ class RunConfig(Section):
     """Keep only this many of the newest checkpoints."""
     eval_steps: NonNegativeInt = 0
     """Steps between scores on the watch rows; 0 for none."""
+    stop_on_collapse: bool = True
+    """End training early if the watch rows show a large and certain fall."""
     logging_steps: PositiveInt = 1
     """Steps between lines in the terminal. `metrics.jsonl` has every step."""
     log_completions: bool = False

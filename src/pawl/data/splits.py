@@ -10,8 +10,8 @@ import logging
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from pawl.config.settings import DataConfig
@@ -34,10 +34,14 @@ class Splits:
     train: tuple[Row, ...]
     watch: tuple[Row, ...]
     confirm: tuple[Row, ...]
+    suites: Mapping[str, tuple[Row, ...]] = field(default_factory=dict)
+    """The rows that gate metrics bring with them, by their source. They are held out too."""
 
     def hashes(self) -> dict[str, str]:
         """For each split, a hash of its rows' values in order. Where the file lies does not matter."""
-        return {"train": _hash(self.train), "watch": _hash(self.watch), "confirm": _hash(self.confirm)}
+        splits = {"train": self.train, "watch": self.watch, "confirm": self.confirm}
+        splits["suite"] = tuple(row for suite in self.suites.values() for row in suite)
+        return {name: _hash(rows) for name, rows in splits.items()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +54,12 @@ class _Ranked:
 
 
 def load_splits(
-    data: DataConfig, *, watch: bool, rows: Iterable[Any] | None = None, eval_rows: Iterable[Any] | None = None
+    data: DataConfig,
+    *,
+    watch: bool,
+    rows: Iterable[Any] | None = None,
+    eval_rows: Iterable[Any] | None = None,
+    suites: Iterable[str] = (),
 ) -> Splits:
     """`rows` and `eval_rows` stand in for `data.train` and `data.eval`. `watch` asks for the default watch rows."""
     source, eval_source = data.train if rows is None else rows, data.eval if eval_rows is None else eval_rows
@@ -66,10 +75,32 @@ def load_splits(
         pool = _without_leaks(pool, confirm)
         confirm, _ = _take(confirm, data.eval_size or len(confirm), len(confirm))
 
+    loaded = {suite: _load_suite(suite, data) for suite in dict.fromkeys(suites)}
+    pool = _without_leaks(pool, [ranked for suite in loaded.values() for ranked in suite])
+
     watch_size = data.watch_size if watch else data.watch_size or 0
     watched, pool = _hold_out(pool, "watch_size", watch_size, WATCH_ROWS, len(pool) // 5, from_top=True)
     pool = _without_leaks(pool, watched)
-    return Splits(*(tuple(ranked.row for ranked in split) for split in (pool, watched, confirm)))
+    return Splits(_rows(pool), _rows(watched), _rows(confirm), {name: _rows(suite) for name, suite in loaded.items()})
+
+
+def prompt_key(row: Row) -> bytes:
+    """Equal for rows that ask the same thing."""
+    return _key(message["content"] for message in row.messages)
+
+
+def _rows(pool: list[_Ranked]) -> tuple[Row, ...]:
+    return tuple(ranked.row for ranked in pool)
+
+
+def _load_suite(source: str, data: DataConfig) -> list[_Ranked]:
+    """A suite may be on another task. If it lacks the columns of the run's templates, its prompts stand as written."""
+    own = data.model_copy(update={"subset": None, "revision": None, "split_by": None})
+    needed = Templates(data.prompt, data.system).variables
+    first = read_records(source, columns=needed | {"prompt"}, split=data.eval_split)[0]
+    if not all(find_column(first.values, column) for column in needed):
+        own = own.model_copy(update={"prompt": None, "system": None})
+    return _load(source, source, data.eval_split, own)
 
 
 def _load(source: Iterable[Any], name: str, split: str, data: DataConfig) -> list[_Ranked]:
@@ -80,7 +111,7 @@ def _load(source: Iterable[Any], name: str, split: str, data: DataConfig) -> lis
     ranked = []
     for record in records:
         row = templates.apply(record.values, record.place)
-        keys = [_key(message["content"] for message in row.messages), _key(templates.inputs(row))]
+        keys = [prompt_key(row), _key(templates.inputs(row))]
         if data.split_by is not None:
             if (column := find_column(row.values, data.split_by)) is None:
                 raise missing_column("data.split_by", data.split_by, row.values, row.place)

@@ -19,6 +19,7 @@ CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 
 _PREFIX = "base_model.model."
 _KEY = re.compile(rf"{re.escape(_PREFIX)}(.+)\.lora_[AB]\.weight")
+_CHANGES_THE_BASE = re.compile("pissa|olora|corda|loftq|lora_ga")
 _OTHER_KINDS = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "target_parameters")
 
 
@@ -60,7 +61,8 @@ def load_adapter(folder: Path, model: Any) -> Adapter:
     except (OSError, ValueError, SafetensorError) as error:
         cause = f"Cannot read the adapter: {error}. It needs a whole {CONFIG_FILE} and {WEIGHTS_FILE}."
         raise InputError(cause, str(folder)) from error
-    if beyond := [key for key in _OTHER_KINDS if config.get(key)] or [k for k in weights if not _KEY.fullmatch(k)]:
+    beyond = [key for key in _OTHER_KINDS if config.get(key)] + [key for key in weights if not _KEY.fullmatch(key)]
+    if beyond := beyond + _CHANGES_THE_BASE.findall(str(config.get("init_lora_weights"))):
         raise InputError(f"This is more than plain LoRA ({beyond[0]}). Merge it with PEFT, and use that.", str(folder))
 
     adapter = {}
@@ -72,7 +74,9 @@ def load_adapter(folder: Path, model: Any) -> Adapter:
             raise _misfit(path, config, folder)
         patterns = (config.get("alpha_pattern") or {}).items()
         alpha = next((a for name, a in patterns if re.fullmatch(rf"(.*\.)?({name})", path)), config["lora_alpha"])
-        adapter[path] = Lora(down.float(), up.float(), alpha * (math.sqrt(len(down)) if config.get("use_rslora") else 1))
+        adapter[path] = Lora(
+            down.float(), up.float(), alpha * (math.sqrt(len(down)) if config.get("use_rslora") else 1)
+        )
     if weights or not adapter:
         raise _misfit(next(iter(weights), "no weights"), config, folder)
     return adapter

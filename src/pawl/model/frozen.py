@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from pawl.model.hardware import is_intel
+
 
 class FrozenLinear:
     """`x @ weight.T + bias`, with `weight` as [outputs, inputs]."""
@@ -28,11 +30,19 @@ class FrozenLinear:
 
 
 class PackedLinear(FrozenLinear):
-    """The same through oneDNN, at the price of a second copy of the weight."""
+    """The same through oneDNN."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__(weight, bias)
         self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), None)
+
+    @classmethod
+    def replacing(cls, weight: Tensor, layer: Any) -> "PackedLinear":
+        """Keep only the packed copy. The layer is left with a weight of the right shape, all NaN, in no memory."""
+        packed = cls(weight, layer.bias)
+        packed.weight = packed._packed
+        layer.weight.data = weight.new_full((), torch.nan).expand(layer.weight.shape)
+        return packed
 
     def __call__(self, x: Tensor) -> Tensor:
         return _Product.apply(x, self) if x.requires_grad else self.forward(x)
@@ -41,7 +51,10 @@ class PackedLinear(FrozenLinear):
         return torch.ops.mkldnn._linear_pointwise.default(x, self._packed, self.bias, "none", [], "")
 
     def transposed(self, gradient: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise.default(gradient, self.weight.T, None, "none", [], "")
+        weight = self.weight.to_dense()  # unpacking costs little beside the product, and nothing if it is not packed
+        if is_intel():  # PyTorch's default is Intel's library, which is the faster one only on Intel's processors
+            return gradient @ weight
+        return torch.ops.mkldnn._linear_pointwise.default(gradient, weight.T, None, "none", [], "")
 
 
 class _Product(torch.autograd.Function):
@@ -59,10 +72,12 @@ class _Product(torch.autograd.Function):
 def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
     if device.type != "cpu" or dtype == torch.float16 or platform.machine().lower() not in ("x86_64", "amd64"):
         return False
-    weight, bias, x = (torch.arange(size, dtype=dtype).remainder(3) for size in (32 * 16, 32, 4 * 16))
-    plain, x = FrozenLinear(weight.view(32, 16), bias), x.view(4, 16)
+    layer, x = torch.nn.Linear(16, 32, dtype=dtype).requires_grad_(False), torch.ones(4, 16, dtype=dtype)
+    for tensor in (layer.weight, layer.bias):  # small whole numbers, so that any right kernel is exact
+        tensor.copy_(torch.arange(tensor.numel()).view(tensor.shape) % 3)
+    plain, gradient = FrozenLinear(layer.weight.clone(), layer.bias), x.repeat(1, 2)
     try:
-        packed, gradient = PackedLinear(plain.weight, bias), x.repeat(1, 2)
+        packed = PackedLinear.replacing(plain.weight, layer)
         return packed(x).equal(plain(x)) and packed.transposed(gradient).equal(plain.transposed(gradient))
     except (AttributeError, RuntimeError):
         return False

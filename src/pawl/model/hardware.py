@@ -1,7 +1,9 @@
 """Which device and number format to compute in, and how much memory there is."""
 
 import ctypes
+import mmap
 import platform
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -67,13 +69,26 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
 
 
+@cache
+def is_intel() -> bool:
+    cpu_info = Path("/proc/cpuinfo")
+    return "GenuineIntel" in (cpu_info.read_text() if cpu_info.exists() else platform.processor())
+
+
+@cache
 def keep_freed_memory() -> None:
     """Have glibc reuse freed blocks. By default it unmaps each large tensor, and the next one faults in every page.
 
-    Call this before starting the thread that will own the model: only the main arena can hold blocks of any size.
+    Call this before any threads start, so that they share the main arena: only it can hold blocks of any size.
     """
     if platform.libc_ver()[0] != "glibc":
         return
-    trim_threshold, mmap_max, arena_max = -1, -4, -8
-    for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
-        ctypes.CDLL(None).mallopt(option, value)
+    libc = ctypes.CDLL(None)
+    trim_threshold, top_pad, mmap_max, arena_max = -1, -2, -4, -8
+    for option, value in ((trim_threshold, -1), (top_pad, 2**26), (mmap_max, 0), (arena_max, 1)):
+        libc.mallopt(option, value)
+    # Stretch the heap now and ask for huge pages in it. This takes addresses, and no memory until they are used.
+    libc.malloc.restype, size = ctypes.c_size_t, ctypes.c_size_t(total_memory(torch.device("cpu")) // 2)
+    if start := libc.malloc(size):
+        libc.madvise(ctypes.c_size_t(start - start % mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_size_t(start))

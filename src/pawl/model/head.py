@@ -8,8 +8,8 @@ from torch import Tensor
 
 from pawl.model.frozen import FrozenLinear
 
-CHUNK_LOGITS = 2**24
-"""The most logits that exist at once: 64 MB in float32."""
+CHUNK_LOGITS = 2**23
+"""The most logits that exist at once: 32 MB in float32."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from pawl.config.settings import ModelConfig
@@ -63,9 +64,14 @@ def context_length(model: Any) -> int | None:
     return getattr(config, "max_position_embeddings", None)
 
 
-def resolved_revision(settings: ModelConfig, model: Any) -> str | None:
-    """The Hub commit that was read; None for a folder."""
-    return None if Path(settings.name).is_dir() else getattr(model.config, "_commit_hash", None) or settings.revision
+def resolved_revision(settings: ModelConfig) -> str | None:
+    """The Hub commit whose files were read; None for a folder."""
+    if Path(settings.name).is_dir():
+        return None
+    cached = try_to_load_from_cache(
+        settings.name, "config.json", settings.init_kwargs.get("cache_dir"), settings.revision
+    )
+    return Path(cached).parent.name if isinstance(cached, str) else settings.revision
 
 
 def _hub_options(settings: ModelConfig) -> dict[str, Any]:

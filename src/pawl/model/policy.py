@@ -15,12 +15,20 @@ from transformers.pytorch_utils import Conv1D
 from pawl.episode import Tokens, Turn
 from pawl.errors import RunError
 from pawl.model import attention
-from pawl.model.frozen import FrozenLinear, PackedLinear
+from pawl.model.frozen import FrozenLinear, PackedLinear, can_pack
 from pawl.model.head import Head
 from pawl.model.lora import Adapter, Switch, weight_of
 from pawl.model.sizing import Footprint
 from pawl.model.targets import linear_layers
 from pawl.model.trie import Indices, build_trie
+
+_TRIAL = [(11, 12, 13, 14, 15, 16), (11, 12, 13, 17, 18, 19)]
+
+
+def is_tested(model: Any) -> bool:
+    """Whether `model`, which may be a skeleton, is one that the fast path is known to suit."""
+    decoder = model.get_decoder()
+    return decoder.config.model_type in attention.ARCHITECTURES and type(decoder).__module__.startswith("transformers.")
 
 
 class Policy:
@@ -31,14 +39,17 @@ class Policy:
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
         self.footprint = Footprint.of(model, self.device, self.dtype)
-        kind = PackedLinear if self.footprint.packs_weights else FrozenLinear
-        self.head = Head.of(model, kind)
+        expected = model(input_ids=torch.tensor(_TRIAL, device=self.device), use_cache=False).logits.float()
+        # Only tested architectures are packed: others may read a layer's weight without calling the layer.
+        packs = is_tested(model) and can_pack(self.device, self.dtype)
+        self.head = Head.of(model, PackedLinear if packs else FrozenLinear)
         self._switch = Switch()
         for path, layer in linear_layers(model).items():
-            base = kind(weight_of(layer), layer.bias) if type(layer) in (nn.Linear, Conv1D) else layer.forward
+            is_packed = packs and type(layer) in (nn.Linear, Conv1D)
+            base = PackedLinear.replacing(weight_of(layer), layer) if is_packed else layer.forward
             layer.forward = self._switch.wire(path, base)
         self.shares_prefixes = False
-        self.why_plain = self._try_fast_path()
+        self.why_plain = self._choose_path(expected)
         """Why the plain path is in use; None on the fast path."""
 
     @contextmanager
@@ -79,20 +90,17 @@ class Policy:
         hidden = self.decoder(input_ids=padded.to(self.device), use_cache=False).last_hidden_state
         return hidden.flatten(0, 1), [row * longest + np.arange(len(tokens)) for row, tokens in enumerate(sequences)]
 
-    @torch.no_grad()
-    def _try_fast_path(self) -> str | None:
-        """Keep the fastest path whose logits match the model's own forward pass on a small trie."""
-        sequences = [(11, 12, 13, 14, 15, 16), (11, 12, 13, 17, 18, 19)]
-        expected = self.model(input_ids=torch.tensor(sequences, device=self.device), use_cache=False).logits.float()
+    def _choose_path(self, expected: Tensor) -> str | None:
+        """Keep the fastest path whose logits on a small trie match those of the model's own forward pass."""
 
         def agrees() -> bool:
-            hidden, paths = self._hidden(sequences)
+            hidden, paths = self._hidden(_TRIAL)
             error = self.head.logits(hidden[np.concatenate(paths)]) - expected.flatten(0, 1)
             return bool(error.abs().mean() <= expected.std() * (2e-3 if self.dtype == torch.float32 else 0.15))
 
         architecture, own_attention = self.decoder.config.model_type, self.decoder.config._attn_implementation
         reason = f"{architecture} is not among the architectures tested on the fast path"
-        if architecture in attention.ARCHITECTURES and type(self.decoder).__module__.startswith("transformers."):
+        if is_tested(self.model):
             self.decoder.set_attn_implementation(attention.NAME)
             self.shares_prefixes = True
             if agrees():

@@ -32,7 +32,7 @@ class Renderer:
         longest_first = sorted(self._controls, key=len, reverse=True)
         self._control = re.compile("(" + ("|".join(map(re.escape, longest_first)) or "(?!)") + ")")
 
-        self.stop_ids = frozenset({*eos_ids, tokenizer.eos_token_id, self._end_of_turn()} - {None})
+        self.stop_ids = frozenset(i for i in (*eos_ids, tokenizer.eos_token_id, self._end_of_turn()) if i is not None)
         """Every token that ends a turn."""
         self._unspoken = self.stop_ids | set(self._controls.values())
 

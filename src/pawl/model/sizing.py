@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from pawl.model import hardware
-from pawl.model.frozen import can_pack
 from pawl.model.head import CHUNK_LOGITS
 from pawl.model.lora import weight_of
 from pawl.model.targets import linear_layers
@@ -22,8 +21,6 @@ class Footprint:
     on_cpu: bool
     memory: int
     weights: int
-    packs_weights: bool
-    """There is room for oneDNN's second copy, which `weights` then includes."""
     cache_per_token: int
     activations_per_token: int
     """What the backward pass needs, over all layers."""
@@ -44,12 +41,12 @@ class Footprint:
         experts = sum(sum(p.shape[1:]) for name, p in model.named_parameters() if "experts" in name and p.ndim == 3)
         activations = int(1.25 * size * (sides + experts * (getattr(config, "num_experts_per_tok", 0) or 0)))
         weights = size * sum(parameter.numel() for parameter in model.parameters())
-        packs = 4 * weights < memory and can_pack(device, dtype)
+        if device.type == "cpu":  # the head is kept both packed and plain
+            weights += size * model.get_output_embeddings().weight.numel()
         return cls(
             on_cpu=device.type == "cpu",
             memory=memory,
-            weights=weights * (2 if packs else 1),
-            packs_weights=packs,
+            weights=weights,
             cache_per_token=2 * layers * kv_width * size,
             activations_per_token=activations,
             checkpointed_per_token=layers * width * size + 2 * activations // layers,
@@ -63,7 +60,7 @@ class Footprint:
     @property
     def token_budget(self) -> int:
         """A CPU is at full speed with small packs; a GPU takes what fits, with checkpointing if that is little."""
-        smallest, largest = (256, 1024) if self.on_cpu else (2048, 16384)
+        smallest, largest = (256, 768) if self.on_cpu else (2048, 16384)
         return max(smallest, min(largest, self.room // self.activations_per_token))
 
     @property

@@ -1,0 +1,77 @@
+"""A job's log in the terminal: a live panel for training steps, or plain lines when the output is piped."""
+
+import logging
+from statistics import fmean
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from pawl.jobs.progress import Progress, duration, number, printable
+
+_BARS = "▁▂▃▄▅▆▇█"
+_WIDTH = 30
+
+
+class Reporter(logging.Handler):
+    def __init__(self, console: Console, errors: Console) -> None:
+        super().__init__()
+        self._console, self._errors = console, errors
+        self._live: Live | None = None
+        self._rewards: list[float] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        progress = getattr(record, "progress", None)
+        if progress is not None and self._console.is_interactive:
+            self._draw(progress)
+        elif record.levelno < logging.WARNING:
+            self._console.print(printable(record.getMessage()))
+        else:  # through the panel's console while there is one, which prints above it
+            console = self._console if self._live else self._errors
+            console.print(f"warning: {printable(record.getMessage())}", style="yellow")
+
+    def close(self) -> None:
+        if self._live:
+            self._live.stop()
+        self._live, self._rewards = None, []
+
+    def _draw(self, progress: Progress) -> None:
+        if self._live is None:
+            self._live = Live(console=self._console, auto_refresh=False, redirect_stdout=not self._console.stderr)
+            self._live.start()
+        if progress.metrics["reward"] is not None:
+            self._rewards.append(progress.metrics["reward"])
+        self._live.update(panel(progress, self._rewards), refresh=True)
+        if progress.metrics["step"] == progress.total_steps:
+            self.close()
+
+
+def panel(progress: Progress, rewards: list[float]) -> RenderableType:
+    metrics, total = progress.metrics, progress.total_steps
+    bar = Table.grid(padding=(0, 2))
+    pace = f"{metrics['step_seconds']:.1f} s a step, {duration(progress.seconds_left)} left"
+    bar.add_row(ProgressBar(total, metrics["step"], width=_WIDTH), f"{metrics['step']}/{total}", pace)
+    health = (
+        f"norm {number(metrics['grad_norm'])}   tied {metrics['tied_groups']}/{metrics['groups']}   "
+        f"unscored {metrics['unscored']}   length {metrics['completion_tokens'] / metrics['episodes']:.1f}"
+    )
+    rows = [("reward", f"{sparkline(rewards):{_WIDTH}}  {number(metrics['reward'])}"), ("gradient", health)]
+    rows += [("held out", progress.held_out)] if progress.held_out else []
+    rows += [("" if index else "answers", sample) for index, sample in enumerate(progress.samples)]
+
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True, min_width=8)
+    table.add_row("step", bar)
+    for label, text in rows:
+        table.add_row(label, Text(printable(text)))
+    return table
+
+
+def sparkline(values: list[float]) -> str:
+    """The whole run, averaged down to the panel's width."""
+    size = -(-len(values) // _WIDTH) or 1
+    means = [fmean(values[start : start + size]) for start in range(0, len(values), size)]
+    low, high = min(means, default=0), max(means, default=0)
+    return "".join(_BARS[round((mean - low) / (high - low or 1) * (len(_BARS) - 1))] for mean in means)

@@ -1,0 +1,12 @@
+"""One prompt, one answer."""
+
+from pawl.envs.env import Step
+from pawl.episode import Message, Row
+
+
+class Single:
+    async def reset(self, row: Row) -> tuple[Message, ...]:
+        return row.messages
+
+    async def step(self, message: Message) -> Step:
+        return Step(done=True)

@@ -1,0 +1,99 @@
+"""`pawl check`: all that can be known of a run without loading its weights."""
+
+from dataclasses import asdict, dataclass
+from statistics import median_low
+from typing import Any
+
+from pawl.jobs.job import ConfigSource, Job, Rewards, Rows, open_job
+from pawl.jobs.train import starting_adapter
+from pawl.model import hardware
+from pawl.model.lora import tensors
+from pawl.model.policy import is_tested
+from pawl.model.sizing import Footprint
+from pawl.verdict.power import smallest_detectable_gain
+
+ROWS_COUNTED = 2000
+
+
+@dataclass(frozen=True)
+class Findings:
+    config: dict[str, Any]
+    train_rows: int
+    watch_rows: int
+    eval_rows: int
+    steps: int
+    rewards: list[str]
+    metrics: list[str]
+    first_prompt: str
+    prompt_tokens: dict[str, int]
+    """The `min`, `median` and `max` of `counted` training rows, and how many are `over` the `limit`."""
+    device: str
+    dtype: str
+    path: str
+    trainable_parameters: int
+    memory_gb: float
+    """An estimate of the peak, with the longest prompts and answers."""
+    device_memory_gb: float
+    smallest_detectable_gain: float | None
+    """On a right-or-wrong metric: the gain that the gate would promote 80% of the time."""
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def check(
+    config: ConfigSource,
+    *overrides: str,
+    rewards: Rewards = None,
+    metrics: Rewards = None,
+    rows: Rows = None,
+    eval_rows: Rows = None,
+) -> Findings:
+    """Raises InputError for whatever would stop `train` before its first step, short of the weights themselves."""
+    with open_job(config, overrides, rewards, metrics, rows, eval_rows) as job:
+        if job.config.gate.enabled:
+            job.require_held_out_rows("; or set gate.enabled: false")
+    blueprint, train = job.blueprint, job.splits.train
+    renderer, limit = blueprint.prompter.renderer, blueprint.prompter.limit
+    lengths = [len(renderer.encode(row.messages)) for row in train[:: -(-len(train) // ROWS_COUNTED)]]
+    parameters = sum(tensor.numel() for tensor in tensors(starting_adapter(job)))
+    footprint = Footprint.of(blueprint.skeleton, blueprint.device, blueprint.dtype)
+    is_fast = is_tested(blueprint.skeleton)
+    return Findings(
+        config=job.config.model_dump(mode="json", by_alias=True),
+        train_rows=len(train),
+        watch_rows=len(job.splits.watch),
+        eval_rows=len(job.splits.confirm),
+        steps=job.total_steps,
+        rewards=job.scorer.names,
+        metrics=[measure.name for measure in job.confirm.measures],
+        first_prompt=renderer.tokenizer.decode(blueprint.prompter.encode(train[0].messages)),
+        prompt_tokens={
+            "min": min(lengths),
+            "median": median_low(lengths),
+            "max": max(lengths),
+            "limit": limit,
+            "over": sum(length > limit for length in lengths),
+            "counted": len(lengths),
+        },
+        device=hardware.describe(blueprint.device),
+        dtype=hardware.dtype_name(blueprint.dtype),
+        path="fast" if is_fast else "plain",
+        trainable_parameters=parameters,
+        memory_gb=_peak_memory(job, footprint, parameters, min(max(lengths), limit), is_fast) / 1e9,
+        device_memory_gb=footprint.memory / 1e9,
+        smallest_detectable_gain=smallest_detectable_gain(len(job.confirm.measures[0].prompts), job.config.gate.alpha),
+    )
+
+
+def _peak_memory(job: Job, footprint: Footprint, parameters: int, prompt: int, shares_prefixes: bool) -> int:
+    sampling, train = job.config.sampling, job.config.train
+    episode = prompt + sampling.max_completion_length
+    group = sampling.num_generations * episode - (sampling.num_generations - 1) * prompt * shares_prefixes
+    batch = train.prompts_per_step * group
+    budget = footprint.token_budget if train.token_budget == "auto" else train.token_budget
+    packed = max(episode, min(budget, batch))
+    checkpointing = train.gradient_checkpointing
+    cached = min(batch, job.blueprint.limits(footprint).cache_tokens)
+    is_checkpointed = footprint.needs_checkpointing(packed) if checkpointing == "auto" else checkpointing
+    return footprint.peak(parameters, cached, packed, is_checkpointed)

@@ -1,0 +1,99 @@
+"""`pawl export`: a merged model, or the adapter alone, ready to serve."""
+
+import gc
+import logging
+import shlex
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from pawl.config.settings import ModelConfig
+from pawl.errors import InputError
+from pawl.files import staged_folder
+from pawl.model import hardware, loading
+from pawl.model.adapter_files import load_adapter
+from pawl.model.merging import merge
+from pawl.model.ordinary_text import passage_tokens
+from pawl.model.renderer import Renderer
+from pawl.runs.checkpoints import TRAINING_FILES
+from pawl.runs.folder import read_json
+from pawl.runs.saved_model import NOTE_FILE, find_model, write_note
+
+log = logging.getLogger(__name__)
+
+Dtype = Literal["auto", "bfloat16", "float16", "float32"]
+
+
+@dataclass(frozen=True)
+class Export:
+    path: Path
+    serve: str
+    """A command that serves it."""
+
+
+def export(
+    model: str | Path,
+    directory: str | Path,
+    *,
+    adapter: bool = False,
+    dtype: Dtype = "auto",
+    trust_remote_code: bool = False,
+) -> Export:
+    """Write `model` (a run, checkpoint or adapter) to `directory`, merged unless `adapter` is set.
+
+    The gate has no say here. `auto` keeps the base's 16 bits unless they would lose the update.
+    """
+    saved, target = find_model(model), Path(directory).expanduser().absolute()
+    if target.exists() and (target.is_file() or any(target.iterdir())):
+        raise InputError("This is not an empty folder. Name a new one.", str(directory))
+    if saved.adapter is None:
+        raise InputError("This is a full model already. Give a run folder or an adapter.", str(model))
+    base = saved.weights.model_copy(update={"init_kwargs": {"trust_remote_code": trust_remote_code}})
+    if not adapter:
+        write_merged(saved.adapter, target, base, dtype)
+        return Export(target, serve_command(target))
+    with staged_folder(target) as staged:
+        shutil.copytree(saved.adapter, staged, dirs_exist_ok=True, ignore=shutil.ignore_patterns(*TRAINING_FILES, ".*"))
+    return Export(target, serve_command(target))
+
+
+def write_merged(adapter: Path, target: Path, base: ModelConfig, dtype: Dtype = "auto") -> None:
+    gc.collect()  # the training copy of the weights may still be waiting for the collector
+    model = loading.load_model(base, torch.device("cpu"), "auto")
+    stored = model.dtype
+    has_tokenizer = (adapter / "tokenizer_config.json").exists()
+    tokenizer = loading.load_tokenizer(
+        base.model_copy(update={"name": str(adapter), "revision": None}) if has_tokenizer else base
+    )
+    sample = sum(passage_tokens(tokenizer, model)[:2], ())[: loading.context_length(model)]
+    merge(model, load_adapter(adapter, model), sample, None if dtype == "auto" else getattr(torch, dtype))
+    if dtype == "auto" and model.dtype != stored:
+        name = hardware.dtype_name(stored)
+        log.info(
+            "Merged in float32, because %s would round part of the update away.",
+            name,
+        )
+
+    # Other servers then stop where pawl does.
+    rendering = ModelConfig(name=base.name, chat_template_kwargs=base.chat_template_kwargs)
+    stop_ids = Renderer(tokenizer, rendering, loading.declared_eos_ids(base, model)).stop_ids
+    model.generation_config.eos_token_id = sorted(stop_ids) if len(stop_ids) > 1 else next(iter(stop_ids), None)
+    with staged_folder(target) as staged:
+        model.save_pretrained(staged)
+        tokenizer.save_pretrained(staged)
+        note = read_json(adapter / NOTE_FILE) if (adapter / NOTE_FILE).exists() else {}
+        write_note(staged, note | {"base": {"name": base.name, "revision": base.revision}})
+
+
+def serve_command(folder: Path) -> str:
+    saved = find_model(folder)
+    if saved.adapter is None:
+        is_wide = read_json(folder / "config.json").get("dtype") == "float32"
+        return shlex.join(["vllm", "serve", str(folder), "--host", "127.0.0.1", *(["--dtype", "float32"] * is_wide)])
+    rank = read_json(folder / "adapter_config.json")["r"]
+    limit = next((size for size in (8, 16, 32, 64, 128, 256, 320) if size >= rank), 512)  # vLLM takes only these
+    options = ["--enable-lora", "--max-lora-rank", str(limit), "--lora-modules", f"tuned={folder}"]
+    return shlex.join(["vllm", "serve", saved.weights.name, "--host", "127.0.0.1", *options])

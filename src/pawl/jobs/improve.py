@@ -1,0 +1,142 @@
+"""`pawl improve`: train, gate, promote or roll back, and go again."""
+
+import logging
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pawl import threads
+from pawl.errors import InputError
+from pawl.files import staged_folder
+from pawl.jobs.export import write_merged
+from pawl.jobs.gate import Evidence, examine, judge
+from pawl.jobs.job import ConfigSource, Job, Rewards, Rows, open_job
+from pawl.jobs.stage import Stage, open_stage
+from pawl.jobs.train import begin_run, find_resume_point, run_training, starting_adapter
+from pawl.model.lora import Adapter
+from pawl.runs.changes import check_resume
+from pawl.runs.folder import RunFolder
+from pawl.runs.ledger import Round, champion, next_parent, read_ledger, write_ledger
+from pawl.verdict.record import Verdict
+from pawl.verdict.rounds import round_alpha
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Improvement:
+    run_dir: Path
+    adapter: Path | None
+    """The champion's. None if no round was promoted."""
+    model: Path | None
+    rounds: Sequence[Round]
+    champion: int
+    """The round that trained it; 0 for the original model."""
+    verdict: Verdict | None
+    """The champion against the original. These rows chose the champion, so this flatters it."""
+
+
+def improve(
+    config: ConfigSource,
+    *overrides: str,
+    rounds: int,
+    patience: int | None = None,
+    resume: bool = False,
+    rewards: Rewards = None,
+    metrics: Rewards = None,
+    rows: Rows = None,
+    eval_rows: Rows = None,
+) -> Improvement:
+    """Run up to `rounds` rounds in all, stopping sooner after `patience` in a row without a promotion."""
+    if rounds < 1 or (patience is not None and patience < 1):
+        raise InputError("--rounds and --patience must each be 1 or more.")
+    with open_job(config, overrides, rewards, metrics, rows, eval_rows) as job:
+        if not job.config.gate.enabled:
+            raise InputError("`pawl improve` needs the gate to choose between rounds. Remove gate.enabled: false.")
+        job.require_held_out_rows()
+        original, folder = starting_adapter(job), RunFolder(job.config.run_dir)
+        with folder.claimed("improve", resume):
+            if folder.manifest:
+                # The ledger shares out one error rate over one held-out set, so both stay as they were.
+                held_out = {
+                    name: digest for name, digest in job.splits.hashes().items() if name not in ("train", "watch")
+                }
+                check_resume(folder, job.config, held_out, job.blueprint.base.revision, also_fixed=["gate.*"])
+            return threads.run(_improve(job, folder, original, rounds, patience or rounds))
+
+
+async def _improve(job: Job, folder: RunFolder, original: Adapter, rounds: int, patience: int) -> Improvement:
+    async with open_stage(job.blueprint) as stage:
+        begin_run(job, stage, folder, "improve")
+        ladder = _Ladder(job, stage, folder, original)
+        await ladder.publish()  # a kill may have come between the ledger and the merge
+        while len(ladder.rounds) < rounds and len(ladder.rounds) - champion(ladder.rounds) < patience:
+            log.info("Round %d of %d.", len(ladder.rounds) + 1, rounds)
+            await ladder.play_round()
+            await ladder.publish()
+        if not (best := champion(ladder.rounds)):
+            return Improvement(folder.path, None, None, ladder.rounds, 0, None)
+        overall = judge(job.confirm, await ladder.evidence(0), await ladder.evidence(best), job.config.gate.alpha)
+        model = folder.model if folder.model.exists() else None
+        return Improvement(folder.path, folder.adapter, model, ladder.rounds, best, overall)
+
+
+class _Ladder:
+    """The ledger is the record. The champion's `adapter/` and `model/` are copies, brought up to date from it."""
+
+    def __init__(self, job: Job, stage: Stage, folder: RunFolder, original: Adapter) -> None:
+        self._job, self._stage, self._folder, self._original = job, stage, folder, original
+        self._ledger = folder.path / "ledger.jsonl"
+        self.rounds = read_ledger(self._ledger)
+        self._evidence: dict[int, Evidence] = {}
+
+    async def play_round(self) -> None:
+        number, parent, incumbent = len(self.rounds) + 1, next_parent(self.rounds), champion(self.rounds)
+        job, folder = self._job_for(number, parent), self._folder_of(number)
+        with folder.claimed("train", resume=True):
+            if (verdict := folder.read_verdict()) is None:
+                point = find_resume_point(job, folder, self.rounds[-1].next_draw if self.rounds else 0)
+                trainer = await run_training(job, self._stage, folder, await self._adapter_of(parent), point)
+                folder.record(next_draw=trainer.position.next_draw)
+                evidence = await self.evidence(incumbent), await self.evidence(number)
+                folder.write_verdict(verdict := judge(job.confirm, *evidence, job.config.gate.alpha))
+        self.rounds.append(Round(number, parent, incumbent, folder.manifest["next_draw"], verdict))
+        write_ledger(self._ledger, self.rounds)
+        self._evidence = {key: kept for key, kept in self._evidence.items() if key in (0, champion(self.rounds))}
+        log.info("Round %d is %s. %s", number, verdict.verdict, " ".join(verdict.reasons))
+
+    async def publish(self) -> None:
+        best, folder = champion(self.rounds), self._folder
+        if best == folder.manifest.get("champion", 0):
+            return
+        source = self._folder_of(best).adapter
+        with staged_folder(folder.adapter) as staged:
+            shutil.copytree(source, staged, dirs_exist_ok=True)
+        if self._job.config.run.merge:
+            await self._stage.worker(write_merged, source, folder.model, self._job.blueprint.base)
+        else:
+            folder.withdraw_verdict()
+        folder.record(champion=best)
+
+    async def evidence(self, number: int) -> Evidence:
+        if number not in self._evidence:
+            who = f"round {number}'s model" if number else "the original model"
+            self._evidence[number] = await examine(self._stage, self._job.confirm, await self._adapter_of(number), who)
+        return self._evidence[number]
+
+    async def _adapter_of(self, number: int) -> Adapter:
+        return await self._stage.read_adapter(self._folder_of(number).adapter) if number else self._original
+
+    def _folder_of(self, number: int) -> RunFolder:
+        return RunFolder(self._folder.path / "rounds" / f"{number:03d}")
+
+    def _job_for(self, number: int, parent: int) -> Job:
+        config = self._job.config
+        changes = {
+            "model": {"adapter": str(self._folder_of(parent).adapter)} if parent else {},
+            "gate": {"alpha": round_alpha(config.gate.alpha, [round.verdict.verdict for round in self.rounds])},
+            "run": {"name": f"{config.run.name}-{number:03d}", "dir": self._folder_of(number).path, "merge": False},
+        }
+        sections = {name: getattr(config, name).model_copy(update=update) for name, update in changes.items()}
+        return replace(self._job, config=config.model_copy(update=sections))

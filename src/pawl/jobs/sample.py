@@ -1,0 +1,79 @@
+"""`pawl sample`: answers from a trained model and from its base, to the same prompt."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from pawl import threads
+from pawl.config.settings import ModelConfig, SamplingConfig
+from pawl.data.prompts import Templates
+from pawl.episode import Message, Row
+from pawl.errors import InputError
+from pawl.jobs.stage import Blueprint, open_stage
+from pawl.runs.saved_model import find_model
+
+
+@dataclass(frozen=True)
+class Answers:
+    messages: tuple[Message, ...]
+    """The prompt, after the templates that the model was trained with."""
+    trained: str
+    base: str | None
+    """None for a model that names no base."""
+
+
+def sample(
+    model: str | Path,
+    prompt: str | Mapping[str, Any],
+    *,
+    temperature: float = 0.0,
+    max_tokens: int | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    trust_remote_code: bool = False,
+) -> Answers:
+    """`prompt` fills the template's one variable. For a template with several, give a mapping or a JSON object."""
+    if not 0 <= temperature < float("inf") or (max_tokens is not None and max_tokens < 1):
+        raise InputError("--temperature must be 0 or more, and --max-tokens 1 or more.")
+    saved = find_model(model)
+    row = _row(Templates(saved.note.get("prompt"), saved.note.get("system")), prompt)
+    length = max_tokens or saved.note.get("max_completion_length", 256)
+    sampling = SamplingConfig(max_completion_length=length, stop=saved.note.get("stop", []))
+    try:
+        options = {"device": device, "init_kwargs": {"trust_remote_code": trust_remote_code}}
+        weights = ModelConfig(**saved.weights.model_dump() | options)
+    except ValidationError:
+        raise InputError("--device must be auto, cpu, mps, cuda or cuda:N.") from None
+    if (template := (saved.adapter or Path(weights.name)) / "chat_template.jinja").exists():
+        weights = weights.model_copy(update={"chat_template": str(template)} if weights.chat_template == "auto" else {})
+
+    async def answer(settings: ModelConfig, *adapters: Path | None) -> list[str]:
+        answers = []
+        async with open_stage(Blueprint.of(settings, sampling)) as stage:
+            decoding = replace(stage.blueprint.prompter.decoding, temperature=temperature)
+            for adapter in adapters:
+                await stage.sampler.update("asked", await stage.read_adapter(adapter))
+                answers.append((await stage.player("asked", decoding, 1, seed).play(row, 0)).episodes[0].answer)
+        return answers
+
+    if saved.adapter:
+        return Answers(row.messages, *threads.run(answer(weights, saved.adapter, None)))
+    (trained,), base = threads.run(answer(weights, None)), saved.note.get("base")
+    return Answers(
+        row.messages, trained, threads.run(answer(weights.model_copy(update=base), None))[0] if base else None
+    )
+
+
+def _row(templates: Templates, prompt: str | Mapping[str, Any]) -> Row:
+    needed = sorted(templates.variables | ({"prompt"} & templates.columns))
+    if isinstance(prompt, str) and len(needed) > 1:
+        try:
+            prompt = dict(json.loads(prompt))
+        except (ValueError, TypeError):
+            example = json.dumps(dict.fromkeys(needed, "..."))
+            raise InputError(f"This model's prompt has several parts. Give them as JSON: '{example}'") from None
+    return templates.apply(dict.fromkeys(needed, prompt) if isinstance(prompt, str) else prompt, "PROMPT")

@@ -1,0 +1,39 @@
+"""Scores on the watch rows during training. These rows never take part in the gate."""
+
+import logging
+
+from pawl.jobs.exam import Sheet
+from pawl.jobs.job import Job
+from pawl.jobs.progress import number
+from pawl.jobs.stage import Stage
+from pawl.model.lora import Adapter
+from pawl.runs.logs import Logs, mean
+from pawl.verdict.collapse import collapsed
+
+log = logging.getLogger(__name__)
+
+
+class Watch:
+    def __init__(self, job: Job, stage: Stage, start: Adapter, logs: Logs) -> None:
+        self._exam, self._stage, self._start, self._logs = job.watch, stage, start, logs
+        self._first: Sheet | None = None
+        self.latest: str | None = None
+
+    async def look(self, slot: str, step: int) -> str | None:
+        """Score the adapter in `slot`. Returns how it has collapsed since the start, if it has."""
+        exam, stage = self._exam, self._stage
+        if self._first is None:
+            await stage.sampler.update("start", self._start)
+            self._first = await exam.sit(stage, "start")
+        first, now = self._first, await exam.sit(stage, slot) if step else self._first
+
+        means = {measure: mean(scores) for measure, scores in now.scores.items()}
+        metrics = {measure.name: means[measure] for measure in exam.measures}
+        self._logs.append("watch", [{"step": step, "reward": means[exam.training], "metrics": metrics}])
+        scores = ", ".join(
+            f"{measure.name} {number(value)}" + (f" (from {number(mean(first.scores[measure]))})" if step else "")
+            for measure, value in means.items()
+        )
+        self.latest = f"{scores} at step {step}"
+        log.info("watch: %s, on %d rows", self.latest, len(exam.rows))
+        return collapsed(exam.metrics(first, now), exam.answers(first), exam.answers(now), exam.settings.guards)

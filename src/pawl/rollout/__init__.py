@@ -1,0 +1,1 @@
+"""Playing episodes, and deciding which to play next."""

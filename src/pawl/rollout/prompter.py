@@ -1,0 +1,71 @@
+"""The `sampling` settings, applied to one model: how long a prompt may be, and how answers are drawn."""
+
+import logging
+from collections.abc import Sequence
+
+from pawl.config.settings import SamplingConfig
+from pawl.episode import Message, Row, Tokens
+from pawl.errors import InputError
+from pawl.model.renderer import Renderer
+from pawl.model.truncation import truncate
+from pawl.sampling.sampler import Decoding
+
+log = logging.getLogger(__name__)
+
+
+class Prompter:
+    def __init__(self, renderer: Renderer, settings: SamplingConfig, context_length: int | None) -> None:
+        self.renderer, self._settings = renderer, settings
+        room = (context_length or 2**31) - settings.max_completion_length
+        if room < (settings.max_prompt_length or 1):
+            raise InputError(
+                f"The prompt and the answer must together fit this model's context of {context_length} tokens. "
+                f"Lower sampling.max_completion_length{' or max_prompt_length' * bool(settings.max_prompt_length)}."
+            )
+        self.limit = settings.max_prompt_length or room
+        self.truncated = 0
+        """How many times `encode` has cut a prompt."""
+        self._last: tuple[Sequence[Message], Tokens] | None = None
+        self.decoding = Decoding(
+            max_tokens=settings.max_completion_length,
+            min_tokens=settings.min_completion_length,
+            temperature=settings.temperature,
+            top_p=settings.top_p,
+            top_k=settings.top_k,
+            min_p=settings.min_p,
+            repetition_penalty=settings.repetition_penalty,
+            stop_ids=renderer.stop_ids,
+            stop_strings=tuple(settings.stop),
+        )
+
+    def encode(self, messages: Sequence[Message]) -> Tokens:
+        if self._last is None or self._last[0] is not messages:  # the members of a group ask one after another
+            ids = self.renderer.encode(messages)
+            if len(ids) > self.limit:
+                if not self.truncated:
+                    log.warning(
+                        "A prompt has %d tokens. Such prompts are cut from the left to %d.", len(ids), self.limit
+                    )
+                self.truncated += 1
+                ids = truncate(self.renderer, messages, self.limit)
+            self._last = messages, ids
+        return self._last[1]
+
+    def usable(self, rows: Sequence[Row], what: str) -> tuple[Row, ...]:
+        """Apply `long_prompts`. `what` names the rows in messages."""
+        if self._settings.long_prompts == "truncate":
+            return tuple(rows)
+        kept = []
+        for row in rows:
+            if (length := len(self.renderer.encode(row.messages))) <= self.limit:
+                kept.append(row)
+            elif self._settings.long_prompts == "error":
+                fix = "Raise sampling.max_prompt_length, or set sampling.long_prompts to truncate or drop."
+                raise InputError(f"The prompt has {length} tokens, and the limit is {self.limit}. {fix}", row.place)
+        if rows and not kept:
+            raise InputError(f"Every {what} prompt is over {self.limit} tokens. Raise sampling.max_prompt_length.")
+        if dropped := len(rows) - len(kept):
+            log.warning(
+                "Dropped %d of %d %s rows, whose prompts are over %d tokens.", dropped, len(rows), what, self.limit
+            )
+        return tuple(kept)

@@ -1,0 +1,1 @@
+"""What pawl keeps on disk: run folders, their logs and checkpoints, and saved models."""

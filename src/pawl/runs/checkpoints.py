@@ -1,0 +1,82 @@
+"""Checkpoints: each is an adapter folder, with the optimiser's state and the run's position beside the weights."""
+
+import hashlib
+import json
+import logging
+import shutil
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from pawl.errors import InputError
+from pawl.files import staged_folder
+
+log = logging.getLogger(__name__)
+
+OPTIMIZER_FILE = "optimizer.safetensors"
+_STATE_FILE = "state.json"
+TRAINING_FILES = (OPTIMIZER_FILE, _STATE_FILE)
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where a run stands. The learning rate, the order of rows and every seed follow from it."""
+
+    step: int = 0
+    """Steps completed."""
+    next_draw: int = 0
+    idle_steps: int = 0
+    """Steps in a row that had nothing to learn from."""
+    first_reward: float | None = None
+    watched_step: int | None = None
+    """The last step that was scored on the watch rows."""
+    stopped: str | None = None
+    """Why training ended early."""
+    collapsed: bool = False
+    log_sizes: dict[str, int] = field(default_factory=dict)
+
+
+def checkpoint_folders(root: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(root.glob("step-" + "[0-9]" * 6 + "*"), key=lambda folder: (len(folder.name), folder.name))
+
+
+def save_checkpoint(root: Path, position: Position, write: Callable[[Path], None], keep: int | None) -> None:
+    """`write` puts the adapter and the optimiser in a folder. Older checkpoints go only once this one is whole."""
+    with staged_folder(root / f"step-{position.step:06d}") as folder:
+        write(folder)
+        state = {"position": asdict(position), "sha256": {file.name: _digest(file) for file in folder.iterdir()}}
+        (folder / _STATE_FILE).write_text(json.dumps(state, indent=2) + "\n", encoding="utf-8")
+    for old in checkpoint_folders(root)[: -keep if keep else 0]:
+        shutil.rmtree(old)
+
+
+def newest_checkpoint(root: Path) -> tuple[Path, Position] | None:
+    """The newest whole one. Damaged ones after it are set aside, as the run will pass their steps again."""
+    damaged: list[Path] = []
+    for folder in reversed(checkpoint_folders(root)):
+        if (position := _read(folder)) is None:
+            damaged.append(folder)
+            continue
+        for other in damaged:
+            log.warning("%s is damaged, so the run goes on from %s.", other.name, folder.name)
+            shutil.rmtree(aside := other.with_name(f"damaged-{other.name}"), ignore_errors=True)
+            other.rename(aside)
+        return folder, position
+    if damaged:
+        raise InputError("Every checkpoint is damaged. Restore one, or start again in another run.dir.", str(root))
+    return None
+
+
+def _read(folder: Path) -> Position | None:
+    try:
+        state = json.loads((folder / _STATE_FILE).read_bytes())
+        is_whole = all(_digest(folder / name) == digest for name, digest in state["sha256"].items())
+        return Position(**state["position"]) if is_whole else None
+    except (OSError, ValueError, KeyError):
+        return None
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,95 @@
+"""The run's JSON Lines files, and the lines that go in them."""
+
+import json
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from pawl.advantages import is_tied, scores
+from pawl.episode import Group
+
+NAMES = ("metrics", "rollouts", "watch")
+
+
+class Logs:
+    """A checkpoint notes how long each file was. A resume cuts them back to that, so no line is torn or repeated."""
+
+    def __init__(self, folder: Path, sizes: Mapping[str, int]) -> None:
+        self._paths = {name: folder / f"{name}.jsonl" for name in NAMES}
+        for name, path in self._paths.items():
+            if path.exists() and path.stat().st_size > sizes.get(name, 0):
+                os.truncate(path, sizes.get(name, 0))
+
+    def append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
+        text = "".join(json.dumps(_finite(line), ensure_ascii=False, default=str) + "\n" for line in lines)
+        for separator in "\x85\u2028\u2029":  # legal in JSON, but many readers split lines on them
+            text = text.replace(separator, f"\\u{ord(separator):04x}")
+        with self._paths[name].open("ab") as file:
+            file.write(text.encode(errors="backslashreplace"))
+            file.flush()
+            os.fsync(file.fileno())
+
+    def sizes(self) -> dict[str, int]:
+        return {name: path.stat().st_size for name, path in self._paths.items() if path.exists()}
+
+
+def batch_metrics(groups: Sequence[Group]) -> dict[str, Any]:
+    """What can be said of a step's groups without the learner."""
+    episodes = [episode for group in groups for episode in group.episodes]
+    logprobs = [logprob for episode in episodes for turn in episode.turns for logprob in turn.logprobs]
+    named = [{f"reward/{name}": value for name, value in episode.rewards.items()} for episode in episodes]
+    reported = [{f"logged/{name}": value for name, value in group.metrics.items()} for group in groups]
+    values: dict[str, list[float | None]] = defaultdict(list)
+    for entry in named + reported:
+        for key, value in entry.items():
+            values[key].append(value)
+    return {
+        "reward": mean(scores(groups)),
+        **{key: mean(column) for key, column in values.items()},
+        "entropy": -fmean(logprobs),
+        "completion_tokens": len(logprobs),
+        "groups": len(groups),
+        "episodes": len(episodes),
+        "tied_groups": sum(map(is_tied, groups)),
+        "unscored": sum(episode.reward is None for episode in episodes),
+        "truncated_completions": sum(episode.stop_reason == "length" for episode in episodes),
+        "stale_dropped": 0,  # each batch is sampled by the adapter that trains on it
+    }
+
+
+def rollout_lines(step: int, groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
+    for group in groups:
+        for episode in group.episodes:
+            yield {
+                "step": step,
+                "group": group.draw,
+                "row": group.row.values,
+                "place": group.row.place,
+                "messages": [*episode.opening, *episode.replies],
+                "rewards": episode.rewards,
+                "reward": episode.reward,
+                "advantage": episode.advantage,
+                "policy_version": episode.turns[0].policy_version,
+                "stop_reason": episode.stop_reason,
+                "completion_tokens": episode.sampled_tokens,
+                "notes": episode.notes,
+            }
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    """Of the values that there are."""
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, Mapping):
+        return {str(key): _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

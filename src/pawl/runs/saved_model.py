@@ -1,0 +1,87 @@
+"""What a MODEL argument names, and the note that lets a saved model be prompted as it was trained."""
+
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download, snapshot_download
+
+from pawl.config.settings import Config, ModelConfig
+from pawl.errors import InputError
+from pawl.model.adapter_files import CONFIG_FILE
+from pawl.runs.checkpoints import checkpoint_folders
+from pawl.runs.folder import FORMAT, RunFolder, read_json
+
+log = logging.getLogger(__name__)
+
+NOTE_FILE = "pawl.json"
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    weights: ModelConfig
+    """Where the full weights are, and how to render prompts for them."""
+    adapter: Path | None
+    note: dict[str, Any]
+    """The contents of `pawl.json`; empty for a model that pawl did not write."""
+
+
+def find_model(name: str | Path) -> SavedModel:
+    """`name` is a Hub name, a model folder, an adapter folder or a run folder."""
+    folder = _folder(name)
+    note = read_json(folder / NOTE_FILE) if folder and (folder / NOTE_FILE).exists() else {}
+    rendering = {key: note[key] for key in ("chat_template", "chat_template_kwargs") if key in note}
+    if folder is None or not (folder / CONFIG_FILE).exists():
+        return SavedModel(ModelConfig(name=str(folder or name), **rendering), None, note)
+    config = read_json(folder / CONFIG_FILE)
+    base = ModelConfig(name=config.get("base_model_name_or_path") or "", revision=config.get("revision"), **rendering)
+    return SavedModel(base, folder, note)
+
+
+def note_for(config: Config, base: ModelConfig) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "base": {"name": base.name, "revision": base.revision},
+        # A template from a file is saved with the tokenizer, which makes it the model's own.
+        "chat_template": "none" if config.model.chat_template == "none" else "auto",
+        "chat_template_kwargs": config.model.chat_template_kwargs,
+        "prompt": config.data.prompt,
+        "system": config.data.system,
+        "max_completion_length": config.sampling.max_completion_length,
+        "stop": config.sampling.stop,
+    }
+
+
+def write_note(folder: Path, note: dict[str, Any]) -> None:
+    (folder / NOTE_FILE).write_text(json.dumps(note, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _folder(name: str | Path) -> Path | None:
+    """The folder that holds the model's own files. None for a full model on the Hub."""
+    path = Path(name).expanduser().absolute()
+    if not path.is_dir():
+        if isinstance(name, Path) or name.startswith((".", "/", "~")) or name.count("/") > 1 or path.exists():
+            raise InputError("There is no such folder. Give a run, adapter or model folder, or a Hub name.", str(name))
+        return _hub_adapter(name)
+    if (run := RunFolder(path)).manifest:
+        if run.adapter.is_dir():
+            return run.adapter
+        if not (checkpoints := checkpoint_folders(run.checkpoints)):
+            raise InputError("This run has no adapter yet.", str(name))
+        log.warning("%s has not finished, so this is its checkpoint %s.", name, checkpoints[-1].name)
+        return checkpoints[-1]
+    if not ((path / CONFIG_FILE).exists() or (path / "config.json").exists()):
+        raise InputError(f"This folder has no run.json, {CONFIG_FILE} or config.json, so it holds no model.", str(name))
+    return path
+
+
+def _hub_adapter(name: str) -> Path | None:
+    try:
+        hf_hub_download(name, CONFIG_FILE)
+    except Exception:  # whatever the cause, loading it as a full model will either work or explain it
+        return None
+    return Path(
+        snapshot_download(name, allow_patterns=["*.json", "*.jinja", "*.txt", "*.model", "adapter_model.safetensors"])
+    )

@@ -1,0 +1,29 @@
+from collections import Counter
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pawl.learn.packing import Example, pack
+from pawl.model.trie import build_trie
+from tests import tiny
+
+tokens = st.lists(st.integers(0, 1), min_size=1, max_size=6)
+examples = st.lists(st.builds(tiny.turn, tokens, tokens), min_size=1, max_size=2).map(
+    lambda turns: Example(tuple(turns), (1.0,) * len(turns))
+)
+
+
+@given(st.lists(examples, max_size=20), st.integers(1, 40), st.booleans())
+def test_every_example_is_in_one_pack_and_packs_keep_to_the_budget(batch, budget, shares_prefixes):
+    packs = pack(batch, budget, shares_prefixes)
+    assert Counter(example for part in packs for example in part.examples) == Counter(batch)
+    for part in packs:
+        sequences = [sequence for example in part.examples for sequence in example.sequences]
+        in_trie = sum(len(branch.tokens) for branch in build_trie(sequences)[0])
+        assert (in_trie if shares_prefixes else len(sequences) * max(map(len, sequences))) <= part.tokens
+        assert part.tokens <= budget or len(part.examples) == 1
+
+
+def test_a_group_is_not_split_when_a_pack_can_hold_it():
+    batch = [Example((tiny.turn([prompt] * 10, [answer] * 3),), (1.0,)) for prompt in (1, 2) for answer in range(4)]
+    assert [(len(part.examples), part.tokens) for part in pack(batch, 32, True)] == [(4, 18), (4, 18)]

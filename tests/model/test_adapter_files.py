@@ -1,0 +1,46 @@
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+
+from pawl.config.settings import ModelConfig
+from pawl.errors import InputError
+from pawl.model.adapter_files import load_adapter, save_adapter
+from pawl.model.policy import Policy
+from tests import tiny
+
+TURNS = [tiny.turn(range(5, 10), range(20, 25))]
+
+
+def saved_by_peft(folder, **settings):
+    model = get_peft_model(tiny.model(), LoraConfig(r=4, target_modules=["q_proj", "up_proj"], **settings)).eval()
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"use_rslora": True}, {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {"0.mlp.up_proj": 3}}]
+)
+def test_peft_s_adapters_load_and_go_back_unchanged(settings, tmp_path):
+    expected = tiny.own_logprobs(saved_by_peft(tmp_path, init_lora_weights=False, **settings), TURNS)
+    policy = Policy(tiny.model())
+    adapter = load_adapter(tmp_path, policy.model)
+    with policy.using(adapter):
+        torch.testing.assert_close(policy.logprobs(TURNS, 1.0), expected)
+    save_adapter(adapter, tmp_path, policy.model, ModelConfig(name="tiny"))
+    torch.testing.assert_close(tiny.own_logprobs(PeftModel.from_pretrained(tiny.model(), tmp_path), TURNS), expected)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"use_dora": True}, {"modules_to_save": ["lm_head"]}, {"init_lora_weights": "pissa"}]
+)
+def test_more_than_plain_lora_is_refused(settings, tmp_path):
+    saved_by_peft(tmp_path, **settings)
+    with pytest.raises(InputError, match="more than plain LoRA"):
+        load_adapter(tmp_path, tiny.model())
+
+
+@pytest.mark.parametrize("changes", [{"hidden_size": 16}, {"num_hidden_layers": 1}])
+def test_an_adapter_for_another_model_is_refused(changes, tmp_path):
+    saved_by_peft(tmp_path)
+    with pytest.raises(InputError, match="does not fit"):
+        load_adapter(tmp_path, tiny.model(**changes))

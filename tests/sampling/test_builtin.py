@@ -1,0 +1,203 @@
+import asyncio
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pawl.errors import RunError
+from pawl.model.lora import BASE, Lora
+from pawl.model.policy import Policy
+from pawl.sampling.builtin import BuiltinSampler
+from pawl.sampling.engine import Engine, Limits
+from pawl.sampling.probe import probe
+from pawl.sampling.sampler import Decoding, Request
+from pawl.sampling.sequence import Sequence, Snapshot
+from pawl.threads import Worker
+from tests import tiny
+
+ROOMY = Limits(batch_size=64, cache_tokens=10_000, prefill_tokens=1000)
+SYSTEM = tuple(range(10, 30))
+PROMPTS = [(*SYSTEM, 40, 41, 42), (*SYSTEM, 50), SYSTEM, (7,)]
+UNEVEN = Decoding(max_tokens=12, stop_ids=frozenset(range(0, tiny.VOCABULARY, 6)))
+
+
+def with_sampler(policy, use, limits=ROOMY):
+    async def main():
+        with Worker() as worker:
+            return await use(BuiltinSampler(policy, worker, limits, tiny.tokenizer().decode), worker)
+
+    return asyncio.run(main())
+
+
+def sample(policy, prompts, decoding, adapter=BASE, limits=ROOMY):
+    async def use(sampler, _):
+        await sampler.update("policy", adapter)
+        requests = (Request(prompt, decoding, "policy", seed) for seed, prompt in enumerate(prompts))
+        return await asyncio.gather(*map(sampler.sample, requests))
+
+    return with_sampler(policy, use, limits)
+
+
+def assert_trainer_agrees(policy, turns, adapter=BASE, temperature=1.0):
+    with policy.using(adapter):
+        expected = policy.logprobs(turns, temperature)
+    torch.testing.assert_close(torch.tensor([p for turn in turns for p in turn.logprobs]), expected, atol=1e-4, rtol=0)
+
+
+def count_tokens(policy):
+    seen = []
+    policy.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
+    return seen
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return Policy(tiny.model())
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_sampler_and_trainer_agree_as_rows_finish_and_are_replaced(architecture):
+    policy = Policy(tiny.model(architecture))
+    adapter, decoding = tiny.adapter(policy.model), replace(UNEVEN, temperature=0.8)
+    turns = sample(policy, sorted(PROMPTS * 3), decoding, adapter, replace(ROOMY, batch_size=7))
+    assert len({len(turn.sampled_ids) for turn in turns}) > 3
+    assert_trainer_agrees(policy, turns, adapter, temperature=0.8)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "qwen3_5_text"])
+def test_greedy_answers_are_those_of_generate(architecture):
+    turns = sample(Policy(tiny.model(architecture)), PROMPTS, Decoding(10, temperature=0, repetition_penalty=1.3))
+    reference = tiny.model(architecture)
+    for turn in turns:
+        options = {"max_new_tokens": 10, "do_sample": False, "repetition_penalty": 1.3, "eos_token_id": None}
+        expected = reference.generate(torch.tensor([turn.prompt_ids]), **options)
+        assert list(turn.prompt_ids + turn.sampled_ids) == expected[0].tolist()
+
+
+@pytest.mark.parametrize(
+    "setting", [{"top_p": 0.5}, {"top_k": 3}, {"min_p": 0.3}, {"repetition_penalty": 2.0}, {"min_tokens": 9}]
+)
+def test_filters_change_the_draws_but_not_what_a_logprob_means(llama, setting):
+    turns = sample(llama, PROMPTS, replace(UNEVEN, **setting))
+    assert turns != sample(llama, PROMPTS, UNEVEN)
+    assert_trainer_agrees(llama, turns)
+
+
+def test_an_answer_ends_at_any_stop_id_and_keeps_it(llama):
+    turns = sample(llama, PROMPTS * 4, replace(UNEVEN, max_tokens=200, min_tokens=3))
+    assert len({turn.sampled_ids[-1] for turn in turns}) > 1
+    for turn in turns:
+        assert len(turn.sampled_ids) > 3
+        assert [token in UNEVEN.stop_ids for token in turn.sampled_ids] == [False] * (len(turn.sampled_ids) - 1) + [
+            True
+        ]
+
+
+def test_a_stop_string_may_span_tokens():
+    tokenizer = tiny.tokenizer()
+    sequence = Sequence(Request((0,), Decoding(50, stop_strings=("</é>",)), "policy", 0), Snapshot(BASE, 0))
+    reasons = []
+    for token in tokenizer.encode("a </e> b </é>", add_special_tokens=False):
+        sequence.append(token, 0.0, tokenizer.decode)
+        reasons.append(sequence.stop_reason)
+    assert reasons == [None] * 13 + ["stop_string"]
+
+
+def test_each_distinct_prefix_is_computed_once_and_stored_once():
+    policy = Policy(tiny.model())
+    seen, engine, snapshot = count_tokens(policy), Engine(policy, ROOMY, None), Snapshot(BASE, 0)
+    greedy = Decoding(4, temperature=0)
+    engine.step([Sequence(Request(prompt, greedy, "policy", 0), snapshot) for prompt in PROMPTS[:2] * 8])
+    engine.step([])
+    assert seen == [len(SYSTEM) + 3 + 1, 2]
+    assert len(engine.cache) == sum(seen)
+
+
+def test_a_shared_prefix_outlives_the_rows_that_first_needed_it():
+    policy = Policy(tiny.model())
+    seen = count_tokens(policy)
+    sample(policy, [(*SYSTEM, token) for token in range(6)], Decoding(1), limits=replace(ROOMY, batch_size=2))
+    assert seen == [len(SYSTEM) + 2, 2, 2]
+
+
+def test_the_plain_path_computes_a_group_s_prompt_once():
+    policy = Policy(tiny.model("qwen3_5_text"))
+    seen = count_tokens(policy)
+    sample(policy, [SYSTEM] * 8, Decoding(2))
+    assert seen == [len(SYSTEM), 8]
+
+
+@given(
+    prompts=st.lists(st.lists(st.integers(5, 6), min_size=1, max_size=8).map(tuple), min_size=1, max_size=10),
+    limits=st.builds(Limits, st.integers(1, 6), st.integers(12, 40), st.integers(1, 20)),
+)
+def test_the_cache_keeps_to_its_limit_and_limits_change_no_answer(llama, prompts, limits):
+    decoding, snapshot = replace(UNEVEN, max_tokens=4, top_k=2), Snapshot(BASE, 0)
+    sequences = [Sequence(Request(prompt, decoding, "policy", seed), snapshot) for seed, prompt in enumerate(prompts)]
+    engine = Engine(llama, limits, None)
+    engine.step(sequences)
+    while not all(sequence.stop_reason for sequence in sequences):
+        engine.step([])
+    assert max(map(len, engine.cache._pools.values())) <= limits.cache_tokens
+    turns = [sequence.turn() for sequence in sequences]
+    assert [turn.sampled_ids for turn in turns] == [turn.sampled_ids for turn in sample(llama, prompts, decoding)]
+    assert_trainer_agrees(llama, turns)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
+def test_a_turn_ends_on_the_adapter_that_began_it_and_no_cache_outlives_one(architecture):
+    policy = Policy(tiny.model(architecture))
+    first, second = (tiny.adapter(policy.model, seed=seed) for seed in (1, 2))
+
+    async def use(sampler, _):
+        await sampler.update("policy", first, version=1)
+        long = asyncio.create_task(sampler.sample(Request(SYSTEM, Decoding(40), "policy", 0)))
+        await asyncio.sleep(0)
+        await sampler.update("policy", second, version=2)
+        assert not long.done()
+        return await sampler.sample(Request(SYSTEM, Decoding(3), "policy", 0)), await long
+
+    new, old = with_sampler(policy, use)
+    assert (old.policy_version, new.policy_version) == (1, 2)
+    assert_trainer_agrees(policy, [old], first)
+    assert_trainer_agrees(policy, [new], second)
+
+
+def test_a_cancelled_request_frees_its_place():
+    policy = Policy(tiny.model())
+    seen = count_tokens(policy)
+
+    async def use(sampler, _):
+        await sampler.update("policy", BASE)
+        long, short = (
+            asyncio.create_task(sampler.sample(Request(SYSTEM, Decoding(n), "policy", 0))) for n in (1000, 2)
+        )
+        while not seen:
+            await asyncio.sleep(0)
+        long.cancel()
+        return await short
+
+    assert len(with_sampler(policy, use, replace(ROOMY, batch_size=1)).sampled_ids) == 2
+    assert len(seen) < 1000
+
+
+def test_logits_that_are_not_finite_fail_every_request_with_the_cause(llama):
+    broken = {path: Lora(lora.down, lora.up * torch.nan, 1) for path, lora in tiny.adapter(llama.model).items()}
+    with pytest.raises(RunError, match="not finite"):
+        sample(llama, PROMPTS, UNEVEN, broken)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_probe_passes_the_engine_and_catches_one_that_ignores_adapters(dtype):
+    policy = Policy(tiny.model().to(dtype))
+
+    async def use(sampler, worker):
+        await probe(sampler, policy, worker, tiny.adapter(policy.model), SYSTEM)
+        update = sampler.update
+        sampler.update = lambda slot, adapter: update(slot, BASE)
+        with pytest.raises(RunError, match="does not apply adapters"):
+            await probe(sampler, policy, worker, tiny.adapter(policy.model), SYSTEM)
+
+    with_sampler(policy, use)

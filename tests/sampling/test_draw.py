@@ -1,0 +1,44 @@
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import LogitsProcessorList, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from pawl.model.frozen import FrozenLinear
+from pawl.model.head import Head
+from pawl.model.lora import BASE
+from pawl.sampling.draw import draw, keep_likeliest
+from pawl.sampling.sampler import Decoding, Request
+from pawl.sampling.sequence import Sequence, Snapshot
+
+
+def draws(logits, decoding, count):
+    sequences = [Sequence(Request((0,), decoding, "policy", seed), Snapshot(BASE, 0)) for seed in range(count)]
+    return draw(logits.repeat(count, 1), sequences, decoding)
+
+
+def test_temperature_applies_on_both_sides():
+    logits = torch.tensor([[2.0, 0.0]])
+    tokens, logprobs = draws(logits, Decoding(1, temperature=0.5, top_k=1), 1)
+    trainer = Head(FrozenLinear(torch.eye(2), None), 1.0, None).logprobs(
+        logits, torch.tensor([0]), torch.tensor([0]), 0.5
+    )
+    assert tokens == [0]
+    assert [*logprobs, trainer.item()] == pytest.approx([-0.0181, -0.0181], abs=1e-4)
+
+
+def test_tokens_come_as_often_as_their_probability_says():
+    probabilities = [0.0, 0.5, 0.0, 0.3, 0.2, 0.0]
+    counts = Counter(draws(torch.tensor([probabilities]).log(), Decoding(1), 5000)[0])
+    assert {token: count / 5000 for token, count in counts.items()} == pytest.approx({1: 0.5, 3: 0.3, 4: 0.2}, abs=0.02)
+
+
+@given(st.sampled_from([0, 1, 5, 400, 5000]), st.sampled_from([0.1, 0.9, 0.99, 1.0]), st.sampled_from([0.0, 0.05]))
+def test_filters_keep_the_tokens_that_transformers_keeps(top_k, top_p, min_p):
+    spreads = torch.tensor([[0.1], [1.0], [5.0]])  # a flat row needs more candidates than a peaked one
+    logits = torch.randn(3, 1000, generator=torch.Generator().manual_seed(0)) * spreads
+    warpers = LogitsProcessorList([TopKLogitsWarper(top_k or 1000), TopPLogitsWarper(top_p), MinPLogitsWarper(min_p)])
+    kept = keep_likeliest(logits.softmax(-1), Decoding(1, top_k=top_k, top_p=top_p, min_p=min_p)) > 0
+    assert kept.equal(warpers(None, logits).isfinite())
