@@ -13,3 +13,28 @@ def public_data():
     if not folder.is_dir():
         pytest.skip("the public test data is not beside this checkout")
     return folder
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    """A tiny Llama on disk, stored in bfloat16 as real ones are."""
+    from tests import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture
+def project(base, tmp_path):
+    """The config file of a task that the tiny model learns in a few steps."""
+    from tests.projects import write_project
+
+    return write_project(tmp_path, base)
+
+
+@pytest.fixture(scope="session")
+def trained(base, tmp_path_factory):
+    """A finished, promoted run. Tests must not change it."""
+    import pawl
+    from tests.projects import write_project
+
+    return pawl.train(write_project(tmp_path_factory.mktemp("trained"), base))

@@ -78,8 +78,11 @@ def tokenizer(chat_template=CHAT_TEMPLATE):
     )
 
 
-def save(folder, architecture="llama", dtype=torch.float32, chat_template=CHAT_TEMPLATE, **changes):
-    model(architecture, **changes).to(dtype).save_pretrained(folder)
+def save(folder, architecture="llama", chat_template=CHAT_TEMPLATE, **changes):
+    """The low tokens share a direction in the head, so that a few steps can teach the model to prefer them."""
+    saved = model(architecture, **changes)
+    saved.get_output_embeddings().weight[4:90, :16] -= 0.15
+    saved.to(torch.bfloat16).save_pretrained(folder)
     tokenizer(chat_template).save_pretrained(folder)
     return folder
 

@@ -1,0 +1,58 @@
+import json
+
+import pytest
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+import pawl
+from tests.projects import GATE_OFF
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_an_export_carries_the_templates_and_answers_as_the_run_does(trained, tmp_path, adapter):
+    exported = pawl.export(trained.run_dir, tmp_path / "out", adapter=adapter, dtype="float32")
+    answers = pawl.sample(exported.path, "3 {{ fish }}")
+    assert [message["content"] for message in answers.messages] == ["Be brief.", "Say: 3 {{ fish }}"]
+    assert answers == pawl.sample(trained.run_dir, "3 {{ fish }}")
+    assert ("--enable-lora" in exported.serve) == adapter
+
+
+def test_a_merged_model_stops_where_pawl_does(trained):
+    assert GenerationConfig.from_pretrained(trained.model).eos_token_id == [1, 3]
+
+
+def test_a_small_update_is_merged_in_float32_and_refused_in_sixteen_bits(project, tmp_path):
+    run = pawl.train(project, "gate.enabled=false", "train.max_steps=1", "train.learning_rate=1e-5")
+    assert json.loads((run.model / "config.json").read_text())["dtype"] == "float32"
+    with pytest.raises(pawl.RunError, match="was not written"):
+        pawl.export(run.run_dir, tmp_path / "narrow", dtype="bfloat16")
+    assert not (tmp_path / "narrow").exists()
+
+
+def test_a_checkpoint_exports_with_its_chat_template_and_without_its_optimiser(project, tmp_path):
+    (tmp_path / "own.jinja").write_text("{{ messages[-1].content }} =>")
+    run = pawl.train(project, *GATE_OFF, "train.max_steps=1", f"model.chat_template={tmp_path}/own.jinja")
+    checkpoint = run.run_dir / "checkpoints/step-000001"
+    adapter, merged = (
+        pawl.export(checkpoint, tmp_path / "a", adapter=True).path,
+        pawl.export(checkpoint, tmp_path / "m").path,
+    )
+    assert not (adapter / "optimizer.safetensors").exists()
+    assert {(folder / "chat_template.jinja").read_text() for folder in (adapter, merged)} == {
+        "{{ messages[-1].content }} =>"
+    }
+    assert AutoModelForCausalLM.from_pretrained(merged).config.model_type == "llama"
+
+
+def test_an_export_overwrites_nothing(trained, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(pawl.InputError, match="not an empty folder"):
+        pawl.export(trained.run_dir, tmp_path)
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_a_template_with_several_parts_takes_json(project):
+    run = pawl.train(project, *GATE_OFF, "train.max_steps=1", "data.system=About {{ kind }}")
+    with pytest.raises(pawl.InputError, match=r'as JSON: .{"kind": .*"text": '):
+        pawl.sample(run.run_dir, "hello")
+    answers = pawl.sample(run.run_dir, '{"kind": "fish", "text": "hello"}')
+    assert [message["content"] for message in answers.messages] == ["About fish", "Say: hello"]

@@ -1,0 +1,142 @@
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import pawl
+from pawl.learn.optimizer import Optimizer
+from pawl.runs.folder import RunFolder
+from tests.projects import GATE_OFF, manifest, outcome
+
+
+def checkpoints(run_dir):
+    return sorted(path.name for path in (run_dir / "checkpoints").iterdir())
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["run.eval_steps=2", "train.replace_tied_groups=1", "sampling.num_generations=3"],
+        ["train.beta=0.1", "train.num_iterations=2", "lora.dropout=0.1", "train.warmup_steps=4", "model.dtype=float16"],
+    ],
+)
+def test_three_steps_and_three_more_are_six(project, settings):
+    whole = pawl.train(project, *GATE_OFF, *settings, "train.max_steps=6", "run.name=whole")
+    pawl.train(project, *GATE_OFF, *settings, "train.max_steps=3")
+    halves = pawl.train(project, *GATE_OFF, *settings, "train.max_steps=6", resume=True)
+    assert outcome(halves.run_dir) == outcome(whole.run_dir)
+
+
+@pytest.mark.parametrize(
+    ("sent", "code", "status"),
+    [("SIGINT", 130, "interrupted"), ("SIGTERM", 143, "interrupted"), ("SIGKILL", -9, "running")],
+)
+def test_a_signal_loses_nothing(project, sent, code, status):
+    settings = [
+        *GATE_OFF,
+        "run.save_steps=3",
+        "train.lr_scheduler_type=cosine",
+        f"rewards.0.use={project.parent}/rewards.py:signalling",
+    ]
+    environment = os.environ | {"SIGNAL": str(getattr(signal, sent).value), "SIGNAL_STEP": "6"}
+    process = subprocess.run(
+        [sys.executable, "-m", "pawl", "train", project, *settings], env=environment, capture_output=True, text=True
+    )
+    run_dir = project.parent / "runs" / "config"
+    assert (process.returncode, manifest(run_dir)["status"]) == (code, status)
+    assert "Traceback" not in process.stderr
+    assert checkpoints(run_dir) == ["step-000003", *["step-000005"] * (code > 0)]
+    with (run_dir / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 6, "torn')
+    pawl.train(project, *settings, resume=True)
+    assert outcome(run_dir) == outcome(pawl.train(project, *settings, "run.name=whole").run_dir)
+
+
+def test_only_the_newest_checkpoints_are_kept(project):
+    run = pawl.train(project, *GATE_OFF, "run.save_steps=3", "run.save_total_limit=2")
+    assert checkpoints(run.run_dir) == ["step-000006", "step-000008"]
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(project, caplog):
+    run = pawl.train(project, *GATE_OFF, "run.save_steps=4")
+    expected, weights = outcome(run.run_dir), run.run_dir / "checkpoints/step-000008/optimizer.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + b"oops")
+    assert outcome(pawl.train(project, *GATE_OFF, "run.save_steps=4", resume=True).run_dir) == expected
+    assert "step-000008 is damaged" in caplog.text
+
+
+def test_a_reward_s_bug_leaves_a_checkpoint_to_go_on_from(project):
+    def buggy(completion_ids, trainer_state, **_):
+        return [1.0] if trainer_state.global_step == 2 else [ids[0] for ids in completion_ids]
+
+    with pytest.raises(pawl.RunError, match="buggy"):
+        pawl.train(project, *GATE_OFF, rewards=[buggy])
+    assert checkpoints(project.parent / "runs" / "config") == ["step-000002"]
+
+
+def test_running_out_of_memory_names_the_settings_and_saves_no_half_step(project, monkeypatch):
+    step, calls = Optimizer.step, itertools.count()
+
+    def step_until_full(self, rate):
+        if next(calls) == 3:  # the second pass of the second step
+            raise torch.OutOfMemoryError
+        return step(self, rate)
+
+    monkeypatch.setattr(Optimizer, "step", step_until_full)
+    with pytest.raises(pawl.RunError, match=r"train\.token_budget"):
+        pawl.train(project, *GATE_OFF, "train.num_iterations=2", "run.save_steps=1")
+    settings = (*GATE_OFF, "train.num_iterations=2")
+    assert outcome(pawl.train(project, *settings, resume=True).run_dir) == outcome(
+        pawl.train(project, *settings, "run.name=b").run_dir
+    )
+
+
+def test_a_resume_reports_what_changed_and_refuses_what_it_cannot_honour(project, caplog):
+    pawl.train(project, *GATE_OFF, "train.max_steps=1")
+    with pytest.raises(pawl.InputError, match=r"lora\.r was 4 and is now 8"):
+        pawl.train(project, *GATE_OFF, "lora.r=8", resume=True)
+    pawl.train(project, *GATE_OFF, "train.max_steps=2", resume=True)
+    assert "train.max_steps was 1 and is now 2" in caplog.text
+    with (project.parent / "rows.jsonl").open("a") as rows:
+        rows.write(json.dumps({"text": "one more"}) + "\n")
+    with pytest.raises(pawl.InputError, match="rows are not those that this run began with"):
+        pawl.train(project, *GATE_OFF, resume=True)
+
+
+def test_a_finished_run_with_no_checkpoint_is_not_trained_over(project):
+    pawl.train(project, *GATE_OFF, "train.max_steps=1", "run.save_steps=0")
+    with pytest.raises(pawl.InputError, match="kept no checkpoint"):
+        pawl.train(project, *GATE_OFF, resume=True)
+
+
+def test_a_run_stopped_at_the_gate_needs_no_checkpoint_to_finish(project, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("pawl.jobs.train.judge", lambda *_: 1 / 0)
+        pawl.train(project, "run.save_steps=0")
+    expected = outcome(project.parent / "runs" / "config")
+    monkeypatch.setattr("pawl.jobs.trainer.Trainer.step", None)
+    resumed = pawl.train(project, "run.save_steps=0", resume=True)
+    assert resumed.model and outcome(resumed.run_dir) == expected
+
+
+def test_a_verdict_is_not_rolled_again_and_never_outlives_its_adapter(project):
+    first = pawl.train(project)
+    written = (first.run_dir / "gate.json").stat().st_mtime_ns
+    assert pawl.train(project, resume=True).verdict == first.verdict
+    assert (first.run_dir / "gate.json").stat().st_mtime_ns == written
+
+    undone = pawl.train(project, "train.max_steps=9", "gate.min_gain=0.99", resume=True)
+    assert "look 2 at the same held-out rows" in undone.verdict.notes[0]
+    assert not undone.verdict.promoted
+    assert not (first.run_dir / "model").exists()
+
+
+def test_a_second_process_cannot_use_the_folder(project):
+    run_dir = pawl.train(project, *GATE_OFF, "train.max_steps=1").run_dir
+    with RunFolder(run_dir).claimed("train", resume=True), pytest.raises(pawl.InputError, match="Another process"):
+        pawl.train(project, *GATE_OFF, resume=True)
