@@ -1,10 +1,12 @@
 """Reading text as people save it, and writing so that a kill leaves the old version or the new one."""
 
 import codecs
+import ctypes
 import logging
 import os
 import re
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -83,7 +85,7 @@ def write_text(path: str | Path, text: str) -> None:
 def staged_folder(path: str | Path) -> Iterator[Path]:
     """An empty folder to fill, which becomes `path` if the block ends without an error.
 
-    A folder cannot be renamed over another, so the old one first steps aside to `.NAME.old`.
+    Linux swaps it with an existing folder in one step. Elsewhere the old one first steps aside to `.NAME.old`.
     If a kill strands it there, the next call puts it back.
     """
     path = Path(path).resolve()
@@ -107,12 +109,20 @@ def staged_folder(path: str | Path) -> Iterator[Path]:
                 if entry.is_file():
                     entry.chmod(mode)
                 _sync(entry)
-        if path.exists():
-            path.rename(old)
-        staged.rename(path)
+        if not _exchange(staged, path):
+            if path.exists():
+                path.rename(old)
+            staged.rename(path)
         _sync(path.parent)
     finally:
         settle()
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two existing paths atomically, if the system can."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    here, exchange = -100, 2  # AT_FDCWD, RENAME_EXCHANGE
+    return rename is not None and rename(here, bytes(first), here, bytes(second), exchange) == 0
 
 
 def _hidden(path: Path, suffix: str) -> Path:

@@ -102,7 +102,7 @@ def gate(
     with terminal(json) as show:
         settings = _load(config, overrides)
         verdict = pawl.gate(settings, candidate=candidate, incumbent=incumbent)
-        show(verdict.to_json(), results.judged(verdict))
+        show(verdict.to_json(), results.gated(verdict, candidate))
     raise typer.Exit(0 if verdict.promoted else NOT_PROMOTED)
 
 

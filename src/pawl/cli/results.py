@@ -90,6 +90,12 @@ def evaluated(evaluation: Evaluation) -> Parts:
     )
 
 
+def gated(verdict: Verdict, candidate: str) -> Parts:
+    if not verdict.promoted:
+        yield f"If you disagree with the verdict, you can still merge it: pawl export {shlex.quote(candidate)} DIR"
+    yield from judged(verdict)
+
+
 def judged(verdict: Verdict) -> Parts:
     first, *others = verdict.metrics.items()
     rows = [first, *((f"  {name}", result) for name, result in verdict.types.items()), *others]
@@ -104,7 +110,7 @@ def judged(verdict: Verdict) -> Parts:
         yield f"  before  {excerpt(row.before)}"
         yield f"  after   {excerpt(row.after)}"
     yield ""
-    yield from (Text(printable(note), style="dim") for note in verdict.notes)
+    yield from verdict.notes
     yield Text.assemble((f"{verdict.verdict}: ", _COLOURS[verdict.verdict]), printable("\n".join(verdict.reasons)))
 
 

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import typer
 from rich.console import Console, RenderableType
+from rich.table import Table
 
 from pawl.cli.live import Reporter
 from pawl.errors import PawlError
@@ -38,7 +39,7 @@ def terminal(as_json: bool) -> Iterator[Show]:
             print(json.dumps(data, indent=2, default=str), file=output)
         else:
             for part in parts:
-                console.print(printable(part) if isinstance(part, str) else part, soft_wrap=isinstance(part, str))
+                console.print(printable(part) if isinstance(part, str) else part, soft_wrap=not isinstance(part, Table))
 
     def fail(message: str, code: int) -> NoReturn:
         reporter.close()

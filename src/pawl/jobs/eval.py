@@ -1,5 +1,6 @@
 """`pawl eval`: one model's held-out scores, with intervals."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -8,10 +9,12 @@ from typing import Any
 from pawl import threads
 from pawl.errors import RunError
 from pawl.jobs.exam import Exam, Sheet
-from pawl.jobs.gate import contestant
+from pawl.jobs.gate import contestant, leak_into
 from pawl.jobs.job import ConfigSource, Rewards, Rows, open_job
 from pawl.jobs.stage import Blueprint, open_stage
 from pawl.verdict.bounds import estimate
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ def eval(
     """Score `model`, or else the model that the config names, with the gate's rows, metrics and decoding."""
     with open_job(config, overrides, rewards, metrics, rows, eval_rows) as job:
         job.require_held_out_rows()
+        if model and (leak := leak_into(job.confirm, model)):
+            log.warning("%s Its scores flatter it.", leak)
         sheet = threads.run(_sit(job.confirm, *contestant(job, model)))
     alpha, results = job.config.gate.alpha, {}
     for measure, scores in sheet.scores.items():

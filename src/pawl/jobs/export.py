@@ -78,8 +78,7 @@ def write_merged(adapter: Path, target: Path, base: ModelConfig, dtype: Dtype = 
         )
 
     # Other servers then stop where pawl does.
-    rendering = ModelConfig(name=base.name, chat_template_kwargs=base.chat_template_kwargs)
-    stop_ids = Renderer(tokenizer, rendering, loading.declared_eos_ids(base, model)).stop_ids
+    stop_ids = Renderer(tokenizer, base, loading.declared_eos_ids(base, model)).stop_ids
     model.generation_config.eos_token_id = sorted(stop_ids) if len(stop_ids) > 1 else next(iter(stop_ids), None)
     with staged_folder(target) as staged:
         model.save_pretrained(staged)

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from pawl import threads
 from pawl.config.settings import ModelConfig
+from pawl.errors import InputError
 from pawl.jobs.exam import Exam, Sheet
 from pawl.jobs.job import ConfigSource, Job, Rewards, Rows, open_job
 from pawl.jobs.stage import Blueprint, Stage, open_stage
 from pawl.model.lora import Adapter
 from pawl.model.ordinary_text import ordinary_text_likelihood
+from pawl.runs.history import trained_on
 from pawl.runs.saved_model import find_model
 from pawl.verdict.decision import decide
 from pawl.verdict.guards import run_guards
@@ -42,6 +44,8 @@ def gate(
     """Compare two models on the config's held-out rows. The incumbent defaults to the model that the config names."""
     with open_job(config, overrides, rewards, metrics, rows, eval_rows) as job:
         job.require_held_out_rows()
+        if leak := leak_into(job.confirm, candidate):
+            raise InputError(f"{leak} Gate it on rows that it has not seen: set data.eval.")
         contestants = [contestant(job, incumbent), contestant(job, candidate)]
         before, after = threads.run(_examine_all(job.confirm, contestants))
         return judge(job.confirm, before, after, job.config.gate.alpha)
@@ -73,6 +77,17 @@ def judge(exam: Exam, before: Evidence, after: Evidence, alpha: float) -> Verdic
     if exam.training in exam.measures:
         notes.append("The only metric is the training reward, which cannot reveal reward hacking: see gate.metrics.")
     return replace(verdict, notes=tuple(notes))
+
+
+def leak_into(exam: Exam, model: str | Path) -> str | None:
+    """A sentence about the held-out rows that `model` was trained on, if there are any."""
+    rows = list({id(row): row for measure in exam.measures for row in measure.rows}.values())
+    seen = trained_on(model, rows)
+    return (
+        f"{model} was trained on {len(seen):,} of the {len(rows):,} held-out rows, such as {seen[0].place}."
+        if seen
+        else None
+    )
 
 
 def contestant(job: Job, name: str | Path | None) -> tuple[Blueprint, str | Path | None]:

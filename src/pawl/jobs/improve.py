@@ -97,8 +97,7 @@ class _Ladder:
         with folder.claimed("train", resume=True):
             if (verdict := folder.read_verdict()) is None:
                 point = find_resume_point(job, folder, self.rounds[-1].next_draw if self.rounds else 0)
-                trainer = await run_training(job, self._stage, folder, await self._adapter_of(parent), point)
-                folder.record(next_draw=trainer.position.next_draw)
+                await run_training(job, self._stage, folder, await self._adapter_of(parent), point)
                 evidence = await self.evidence(incumbent), await self.evidence(number)
                 folder.write_verdict(verdict := judge(job.confirm, *evidence, job.config.gate.alpha))
         self.rounds.append(Round(number, parent, incumbent, folder.manifest["next_draw"], verdict))

@@ -48,8 +48,6 @@ def sample(
         weights = ModelConfig(**saved.weights.model_dump() | options)
     except ValidationError:
         raise InputError("--device must be auto, cpu, mps, cuda or cuda:N.") from None
-    if (template := (saved.adapter or Path(weights.name)) / "chat_template.jinja").exists():
-        weights = weights.model_copy(update={"chat_template": str(template)} if weights.chat_template == "auto" else {})
 
     async def answer(settings: ModelConfig, *adapters: Path | None) -> list[str]:
         answers = []

@@ -2,8 +2,8 @@
 
 import gc
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 
 from pawl.config.settings import ModelConfig, SamplingConfig
 from pawl.envs.single import Single
-from pawl.errors import InputError
+from pawl.errors import InputError, RunError
 from pawl.model import hardware, loading
 from pawl.model.adapter_files import load_adapter
 from pawl.model.lora import BASE, Adapter
@@ -93,7 +93,7 @@ async def open_stage(blueprint: Blueprint) -> AsyncIterator[Stage]:
         gc.collect()  # an earlier stage's layers refer to each other, so their weights wait for the collector
         return Policy(loading.load_model(blueprint.settings, blueprint.device, blueprint.dtype))
 
-    with Worker() as worker:
+    with Worker() as worker, _explaining_out_of_memory():
         policy = await worker(load)
         log.info(
             "%s: %s on %s, on the %s.",
@@ -104,3 +104,12 @@ async def open_stage(blueprint: Blueprint) -> AsyncIterator[Stage]:
         )
         sampler = BuiltinSampler(policy, worker, blueprint.limits(policy.footprint), blueprint.prompter.renderer.decode)
         yield Stage(blueprint, worker, policy, sampler)
+
+
+@contextmanager
+def _explaining_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        fix = "Lower train.token_budget or sampling.cache_tokens, or set train.gradient_checkpointing: true."
+        raise RunError(f"The device ran out of memory. {fix}") from error

@@ -22,6 +22,7 @@ from pawl.model.targets import choose_targets
 from pawl.runs.changes import check_resume
 from pawl.runs.checkpoints import Position, newest_checkpoint
 from pawl.runs.folder import RunFolder, now
+from pawl.runs.logs import log_sizes
 from pawl.verdict.record import Verdict
 from pawl.version import __version__
 
@@ -87,10 +88,15 @@ def find_resume_point(job: Job, folder: RunFolder, first_draw: int = 0) -> Resum
     if not (manifest := folder.manifest):
         return beginning
     changed = check_resume(folder, job.config, job.splits.hashes(), job.blueprint.base.revision)
-    if (found := newest_checkpoint(folder.checkpoints)) is None:
-        if manifest["status"] == "finished":
+    found = newest_checkpoint(folder.checkpoints)
+    if (trained := manifest.get("steps", 0)) > (found[1].step if found else 0):
+        # Training reached its end without a checkpoint. The adapter is enough for the gate and the merge.
+        if job.total_steps > trained:
             fix = "To train on, start a new run with model.adapter set to this folder."
-            raise InputError(f"This run has finished, and kept no checkpoint. {fix}", str(folder.path))
+            raise InputError(f"This run finished training, and kept no checkpoint. {fix}", str(folder.path))
+        sizes = log_sizes(folder.path)
+        found = folder.adapter, Position(trained, manifest["next_draw"], watched_step=trained, log_sizes=sizes)
+    if found is None:
         log.info("There is no checkpoint, so the run starts again.")
         return beginning
     checkpoint, position = found
@@ -121,7 +127,7 @@ async def run_training(job: Job, stage: Stage, folder: RunFolder, start: Adapter
     if position.step != point.position.step or folder.manifest.get("steps") != position.step:
         folder.withdraw_verdict()
         await stage.worker(trainer.save_adapter)
-    folder.record(steps=position.step, stopped=position.stopped)
+    folder.record(steps=position.step, next_draw=position.next_draw, stopped=position.stopped)
     return trainer
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from pawl.advantages import with_advantages
 from pawl.episode import Group
 from pawl.errors import RunError
-from pawl.files import staged_folder
+from pawl.files import staged_folder, write_text
 from pawl.jobs.job import Job
 from pawl.jobs.progress import Progress, excerpt, number
 from pawl.jobs.stage import Stage
@@ -29,8 +29,8 @@ from pawl.rollout.scheduler import Batch, Scheduler
 from pawl.rollout.seeds import derive_seed
 from pawl.runs.checkpoints import OPTIMIZER_FILE, Position, save_checkpoint
 from pawl.runs.folder import RunFolder
-from pawl.runs.logs import Logs, batch_metrics, rollout_lines
-from pawl.runs.saved_model import note_for, write_note
+from pawl.runs.logs import Logs, batch_metrics, log_sizes, rollout_lines
+from pawl.runs.saved_model import TEMPLATE_FILE, note_for, write_note
 from pawl.sampling.probe import probe
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Trainer:
         self.job, self.stage, self.folder, self.config = job, stage, folder, job.config
         adapter = load_adapter(checkpoint, stage.policy.model) if checkpoint else start
         self.learner = Learner(stage.policy, adapter, start, job.config)
-        if checkpoint:
+        if checkpoint and checkpoint != folder.adapter:
             self.learner.optimizer.load(checkpoint / OPTIMIZER_FILE)
         self.position = self._saved = position
         self._logs = Logs(folder.path, position.log_sizes)
@@ -156,7 +156,7 @@ class Trainer:
             and metrics["tied_groups"] == metrics["groups"]
             and metrics["reward"] > (first or 0)
         ):
-            reason = f"Every group has tied for {idle} steps at a reward of {metrics['reward']:.3f}: nothing is left to learn."
+            reason = f"Every group has tied for {idle} steps, at a reward of {metrics['reward']:.3f}."
             self.position = replace(self.position, stopped=reason)
         else:
             raise RunError(f"The last {idle} steps had nothing to learn from. {why_idle(metrics)}")
@@ -171,7 +171,9 @@ class Trainer:
 
         # After an early stop, the older checkpoints may be the good ones.
         keep = None if self.position.stopped else self.config.run.save_total_limit
-        save_checkpoint(self.folder.checkpoints, replace(self.position, log_sizes=self._logs.sizes()), write, keep)
+        save_checkpoint(
+            self.folder.checkpoints, replace(self.position, log_sizes=log_sizes(self.folder.path)), write, keep
+        )
         self._saved = self.position
         return True
 
@@ -179,6 +181,8 @@ class Trainer:
         base = self.stage.blueprint.base
         save_adapter(self.learner.adapter, folder, self.stage.policy.model, base)
         write_note(folder, note_for(self.config, base))
+        if base.chat_template not in ("auto", "none"):
+            write_text(folder / TEMPLATE_FILE, self.stage.blueprint.prompter.renderer.tokenizer.chat_template)
 
     def _state_for_rewards(self) -> TrainerState:
         epoch, epochs = self.position.next_draw / len(self.job.splits.train), self.config.train.num_train_epochs

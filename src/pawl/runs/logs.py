@@ -33,8 +33,9 @@ class Logs:
             file.flush()
             os.fsync(file.fileno())
 
-    def sizes(self) -> dict[str, int]:
-        return {name: path.stat().st_size for name, path in self._paths.items() if path.exists()}
+
+def log_sizes(folder: Path) -> dict[str, int]:
+    return {name: path.stat().st_size for name in NAMES if (path := folder / f"{name}.jsonl").exists()}
 
 
 def batch_metrics(groups: Sequence[Group]) -> dict[str, Any]:

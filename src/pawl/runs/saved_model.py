@@ -16,7 +16,7 @@ from pawl.runs.folder import FORMAT, RunFolder, read_json
 
 log = logging.getLogger(__name__)
 
-NOTE_FILE = "pawl.json"
+NOTE_FILE, TEMPLATE_FILE = "pawl.json", "chat_template.jinja"
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ def find_model(name: str | Path) -> SavedModel:
     folder = _folder(name)
     note = read_json(folder / NOTE_FILE) if folder and (folder / NOTE_FILE).exists() else {}
     rendering = {key: note[key] for key in ("chat_template", "chat_template_kwargs") if key in note}
+    if folder and (folder / TEMPLATE_FILE).exists() and rendering.get("chat_template") != "none":
+        rendering["chat_template"] = str(folder / TEMPLATE_FILE)
     if folder is None or not (folder / CONFIG_FILE).exists():
         return SavedModel(ModelConfig(name=str(folder or name), **rendering), None, note)
     config = read_json(folder / CONFIG_FILE)

@@ -3,7 +3,7 @@
 import random
 
 _PROBLEMS = {
-    "billing": (
+    "payment": (
         "I was charged twice for the {item}.",
         "My card shows a payment of ${amount} that I do not recognise.",
         "The invoice for the {item} has the wrong tax number on it.",
@@ -23,7 +23,7 @@ _PROBLEMS = {
         "Nobody is home on {day}. Can the driver come another time?",
         "My {item} has been stuck at customs since {day}.",
     ),
-    "returns": (
+    "return": (
         "The {item} came broken and I want to send it back.",
         "I changed my mind about the {item}. How do I return it?",
         "The {item} is too small. Can I swap it for a larger one?",
@@ -33,7 +33,7 @@ _PROBLEMS = {
         "I was given the {item} as a gift and do not want it.",
         "The {item} looks nothing like the photo. Please take it back.",
     ),
-    "account": (
+    "login": (
         "I forgot my password and the reset email never comes.",
         "I have been locked out since {day}.",
         "How do I change the email address on my profile?",

@@ -5,18 +5,18 @@ model:
 data:
   train: tickets.jsonl # columns: ticket, team
   watch_size: 50
-  system: "Route each support ticket. Answer with one word: billing, delivery, returns, account or website."
+  system: "Route each support ticket. Answer with one word: payment, delivery, return, login or website."
   # A model has to succeed now and then before it can learn, and examples get it there.
   # They cost almost nothing: what prompts share is computed once.
   prompt:
     - {role: user, content: "There is a fee on my statement that should not be there."}
-    - {role: assistant, content: billing}
+    - {role: assistant, content: payment}
     - {role: user, content: "Where is my package?"}
     - {role: assistant, content: delivery}
     - {role: user, content: "These boots do not fit, so I am sending them back."}
-    - {role: assistant, content: returns}
+    - {role: assistant, content: return}
     - {role: user, content: "I cannot log in."}
-    - {role: assistant, content: account}
+    - {role: assistant, content: login}
     - {role: user, content: "Your home page is down."}
     - {role: assistant, content: website}
     - {role: user, content: "{{ ticket }}"}
@@ -26,11 +26,12 @@ rewards:
   - {use: "rewards.py:names_a_team", weight: 0.1}
 
 sampling:
+  num_generations: 16
   max_completion_length: 4
 
 train:
-  max_steps: 50
-  learning_rate: 2.0e-4
+  max_steps: 60
+  learning_rate: 1.5e-4
 
 gate:
   by: team

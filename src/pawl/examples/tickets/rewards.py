@@ -2,7 +2,7 @@
 
 import pawl
 
-TEAMS = {"billing", "delivery", "returns", "account", "website"}
+TEAMS = {"payment", "delivery", "return", "login", "website"}
 
 
 @pawl.reward(range=(0, 1))

@@ -1,0 +1,28 @@
+"""Which rows a saved model was trained on, as far as its run folder tells."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pawl.data.splits import prompt_key
+from pawl.episode import Row
+
+
+def trained_on(model: str | Path, rows: Sequence[Row]) -> list[Row]:
+    """Those of `rows` whose prompt is in the rollouts of `model`'s run. Empty if it is not in a run folder."""
+    seen = {key for file in _rollout_files(Path(model).expanduser().resolve()) for key in _prompts(file)}
+    return [row for row in rows if prompt_key(row) in seen]
+
+
+def _rollout_files(folder: Path) -> list[Path]:
+    """`folder` may be a run, its `adapter/` or `model/`, or a checkpoint."""
+    candidates = [folder, *folder.parents[:2]] if folder.is_dir() else []
+    run = next((candidate for candidate in candidates if (candidate / "run.json").exists()), None)
+    return [*run.glob("rollouts.jsonl"), *run.glob("rounds/*/rollouts.jsonl")] if run else []
+
+
+def _prompts(file: Path) -> Iterator[bytes]:
+    with file.open("rb") as lines:
+        for line in lines:
+            if line.endswith(b"\n"):  # a run that is still going may be part-way through its last
+                yield prompt_key(Row({}, "", tuple(json.loads(line)["messages"][:-1]), is_text=False))
