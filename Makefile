@@ -21,6 +21,7 @@ lint: .venv/.installed-dev
 format: .venv/.installed-dev
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
+	$(BIN)/python tools/settings_page.py
 
 # For options: make bench ARGS=--help
 bench: .venv/.installed-dev
