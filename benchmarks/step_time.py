@@ -15,6 +15,8 @@ from benchmarks.sides import DEVICE, DTYPE
 from benchmarks.workloads import WORKLOADS
 from pawl.model import hardware
 
+MEMORY = hardware.total_memory(DEVICE)
+
 
 def measure(side: str, model: str, workload: str, steps: int, micro_batch: int = 0) -> tuple[float, float]:
     """The median step in seconds, and peak memory in GB."""
@@ -36,7 +38,12 @@ def compare(model: str, options: argparse.Namespace) -> None:
     ]
     for workload in options.workloads:
         seconds, memory = measure("pawl", model, workload, options.steps)
-        tried = {size: measure(peer, model, workload, options.steps, size) for size in options.micro_batches}
+        tried = {}
+        for size in sorted(options.micro_batches):
+            if tried and (largest := max(tried)) and tried[largest][1] * 1e9 * size / largest > 0.9 * MEMORY:
+                print(f"  {workload}, {peer}, micro-batch {size}: skipped, as it might not fit")
+                break
+            tried[size] = measure(peer, model, workload, options.steps, size)
         fastest = min(tried, key=tried.get)
         peer_seconds, peer_memory = tried[fastest]
         table.append(
@@ -56,12 +63,12 @@ def main() -> None:
     )
     parser.add_argument("--peer", choices=["trl", "plain"], default="trl" if find_spec("trl") else "plain")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--steps", type=int, default=3 if on_gpu else 1, help="timed steps, after one warm-up")
+    parser.add_argument("--steps", type=int, default=5 if on_gpu else 2, help="timed steps, after one warm-up")
     parser.add_argument(
         "--micro-batches",
         nargs="+",
         type=int,
-        default=[8, 16] if on_gpu else [4, 8],
+        default=[8, 16],
         help="the peer's; its fastest counts",
     )
     options = parser.parse_args()

@@ -2,7 +2,7 @@
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from pawl.episode import Turn
 from pawl.model.lora import Lora, fresh_adapter
@@ -61,7 +61,23 @@ def model(architecture="llama", **changes):
     """The same weights every time. Attention is `eager`, the reference that the others are written against."""
     torch.manual_seed(0)
     config = AutoConfig.for_model(architecture, **(_SHAPE | ARCHITECTURES.get(architecture, {}) | changes))
-    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
+    built = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
+    for parameter in built.parameters():
+        if parameter.ndim == 1:  # norms start at 1 and biases at 0, which would hide a kernel that ignores them
+            parameter += 0.1 * torch.randn_like(parameter)
+    return built
+
+
+def with_vision(architecture):
+    """As Gemma 3 and Qwen3.5 are published."""
+    sizes = (
+        {"num_hidden_layers": 1, "num_attention_heads": 2} if architecture == "gemma3" else {"depth": 1, "num_heads": 2}
+    )
+    vision = {"hidden_size": 16, "intermediate_size": 16, **sizes}
+    config = AutoConfig.for_model(
+        architecture, text_config=model(f"{architecture}_text").config.to_dict(), vision_config=vision
+    )
+    return AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
 
 
 def tokenizer(chat_template=CHAT_TEMPLATE):

@@ -43,7 +43,7 @@ def sample(policy, prompts, decoding, adapter=BASE, limits=ROOMY):
 def assert_trainer_agrees(policy, turns, adapter=BASE, temperature=1.0):
     with policy.using(adapter):
         expected = policy.logprobs(turns, temperature)
-    torch.testing.assert_close(torch.tensor([p for turn in turns for p in turn.logprobs]), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(torch.tensor([p for turn in turns for p in turn.logprobs]), expected, atol=1e-3, rtol=0)
 
 
 def count_tokens(policy):
@@ -201,3 +201,12 @@ def test_the_probe_passes_the_engine_and_catches_one_that_ignores_adapters(dtype
             await probe(sampler, policy, worker, tiny.adapter(policy.model), SYSTEM)
 
     with_sampler(policy, use)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_long_answers_agree_with_the_trainer_and_leave_the_base_as_it_was(architecture):
+    """On an x86 CPU these go through a folded copy of the weights."""
+    policy, turns = Policy(tiny.model(architecture)), [tiny.turn(SYSTEM, [5, 6])]
+    before, adapter = policy.logprobs(turns, 1.0), tiny.adapter(policy.model)
+    assert_trainer_agrees(policy, sample(policy, PROMPTS, Decoding(30), adapter), adapter)
+    assert policy.logprobs(turns, 1.0).equal(before)

@@ -44,6 +44,12 @@ class PackedLinear(FrozenLinear):
         layer.weight.data = weight.new_full((), torch.nan).expand(layer.weight.shape)
         return packed
 
+    def plus(self, up: Tensor, down: Tensor, scale: float) -> "PackedLinear":
+        """Another layer, whose weight is this one's plus `scale * up @ down`."""
+        layer = PackedLinear(torch.addmm(self.weight.to_dense(), up, down, alpha=scale), self.bias)
+        layer.weight = layer._packed
+        return layer
+
     def __call__(self, x: Tensor) -> Tensor:
         return _Product.apply(x, self) if x.requires_grad else self.forward(x)
 

@@ -17,7 +17,8 @@ from pawl.errors import RunError
 from pawl.model import attention
 from pawl.model.frozen import FrozenLinear, PackedLinear, can_pack
 from pawl.model.head import Head
-from pawl.model.lora import Adapter, Switch, weight_of
+from pawl.model.lora import Adapter, Folded, Switch, weight_of
+from pawl.model.norms import fuse_norms
 from pawl.model.sizing import Footprint
 from pawl.model.targets import linear_layers
 from pawl.model.trie import Indices, build_trie
@@ -44,16 +45,19 @@ class Policy:
         packs = is_tested(model) and can_pack(self.device, self.dtype)
         self.head = Head.of(model, PackedLinear if packs else FrozenLinear)
         self._switch = Switch()
+        self._packed: dict[str, PackedLinear] = {}
         for path, layer in linear_layers(model).items():
-            is_packed = packs and type(layer) in (nn.Linear, Conv1D)
-            base = PackedLinear.replacing(weight_of(layer), layer) if is_packed else layer.forward
-            layer.forward = self._switch.wire(path, base)
+            if packs and type(layer) in (nn.Linear, Conv1D):
+                self._packed[path] = PackedLinear.replacing(weight_of(layer), layer)
+            layer.forward = self._switch.wire(path, self._packed.get(path, layer.forward))
+        if self.dtype == torch.float32 and self.device.type == "cpu":
+            fuse_norms(self.decoder)
         self.shares_prefixes = False
         self.why_plain = self._choose_path(expected)
         """Why the plain path is in use; None on the fast path."""
 
     @contextmanager
-    def using(self, adapter: Adapter, *, dropout: float = 0.0, checkpointing: bool = False) -> Iterator[None]:
+    def using(self, adapter: Adapter | Folded, *, dropout: float = 0.0, checkpointing: bool = False) -> Iterator[None]:
         """Apply `adapter` inside the block. A backward pass belongs inside too, as it may run layers again."""
         modules = self.decoder.modules() if checkpointing else ()
         layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
@@ -66,6 +70,17 @@ class Policy:
             self._switch.adapter, self._switch.dropout = {}, 0.0
             for layer in layers:
                 del layer.forward
+
+    def for_decoding(self, adapter: Adapter) -> Adapter | Folded:
+        """`adapter` in the form that is fastest over many small passes.
+
+        There LoRA's two small products cost a third of the large one. So where float32 makes it exact and memory
+        allows, the adapter is folded into a passing copy of the weights.
+        """
+        has_room = 4 * self.footprint.weights < self.footprint.room
+        if self.dtype != torch.float32 or not has_room or not adapter.keys() <= self._packed.keys():
+            return adapter
+        return {path: self._packed[path].plus(lora.up, lora.down, lora.scale) for path, lora in adapter.items()}
 
     def logprobs(self, turns: Sequence[Turn], temperature: float) -> Tensor:
         """The log-probability of every sampled token, turn after turn, from one forward pass."""

@@ -9,13 +9,17 @@ from typing import TypeVar
 import torch
 
 from pawl.errors import RunError
+from pawl.model.lora import Adapter, Folded
 from pawl.model.policy import Policy
 from pawl.sampling.draw import draw
 from pawl.sampling.plain_cache import PlainCache
 from pawl.sampling.prefix_cache import PrefixCache
-from pawl.sampling.sequence import Sequence
+from pawl.sampling.sequence import Sequence, Snapshot
 
 Key = TypeVar("Key", bound=Hashable)
+
+_LONG_ANSWER = 8
+"""Folding an adapter costs a few steps, so it waits until an answer has reached this many tokens."""
 
 
 @dataclass(frozen=True)
@@ -38,14 +42,19 @@ class Engine:
         )
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
+        self._folded: dict[Snapshot, Adapter | Folded] = {}
 
     @torch.inference_mode()
     def step(self, arrivals: list[Sequence]) -> list[Sequence]:
         """Returns the sequences that ended."""
         self._waiting += arrivals
         self._admit()
-        for snapshot, batch in _grouped(self._running, lambda sequence: sequence.snapshot).items():
-            with self._policy.using(snapshot.adapter):
+        batches = _grouped(self._running, lambda sequence: sequence.snapshot)
+        self._folded = {snapshot: folded for snapshot, folded in self._folded.items() if snapshot in batches}
+        for snapshot, batch in batches.items():
+            if not self._folded and len(batch[0].sampled) >= _LONG_ANSWER:
+                self._folded[snapshot] = self._policy.for_decoding(snapshot.adapter)
+            with self._policy.using(self._folded.get(snapshot, snapshot.adapter)):
                 hidden, owners = self.cache.advance(batch)
             logits, rows = self._policy.head.logits(hidden), dict(zip(batch, owners, strict=True))
             for decoding, alike in _grouped(batch, lambda sequence: sequence.decoding).items():
