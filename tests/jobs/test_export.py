@@ -1,9 +1,11 @@
 import json
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 import pawl
+from tests import tiny
 from tests.projects import GATE_OFF
 
 
@@ -18,6 +20,38 @@ def test_an_export_carries_the_templates_and_answers_as_the_run_does(trained, tm
 
 def test_a_merged_model_stops_where_pawl_does(trained):
     assert GenerationConfig.from_pretrained(trained.model).eos_token_id == [1, 3]
+
+
+def test_a_merged_model_decodes_as_the_gate_did_and_not_as_its_base_does(project, tmp_path):
+    base = tiny.save(tmp_path / "opinionated")
+    (base / "generation_config.json").write_text('{"temperature": 0.6, "top_k": 20, "repetition_penalty": 1.5}')
+    settings = (f"model.name={base}", "gate.enabled=false", "train.max_steps=1", "sampling.top_p=0.9")
+    greedy = GenerationConfig.from_pretrained(pawl.train(project, *settings).model)
+    assert (greedy.do_sample, greedy.repetition_penalty) == (False, 1)
+    sampled = GenerationConfig.from_pretrained(
+        pawl.train(project, *settings, "gate.temperature=0.7", "run.name=b").model
+    )
+    assert (sampled.do_sample, sampled.temperature, sampled.top_p, sampled.top_k) == (True, 0.7, 0.9, 0)
+
+
+def test_a_float32_merge_is_not_loaded_in_sixteen_bits(project, trained, tmp_path, monkeypatch, caplog):
+    wide = pawl.export(trained.run_dir, tmp_path / "wide", dtype="float32").path
+    monkeypatch.setattr("pawl.model.hardware.choose_dtype", lambda name, _: getattr(torch, name, torch.bfloat16))
+    caplog.clear()
+    pawl.gate(project, "model.dtype=auto", candidate=wide)
+    assert caplog.text.count(": float32 on") == 2
+
+
+@pytest.mark.parametrize("architecture", ["gemma3", "qwen3_5"])
+def test_a_model_published_with_a_vision_tower_trains_and_merges(project, tmp_path, architecture):
+    base = tmp_path / "base"
+    tiny.with_vision(architecture).save_pretrained(base)
+    tiny.tokenizer().save_pretrained(base)
+    (base / "preprocessor_config.json").write_text("{}")
+    run = pawl.train(project, f"model.name={base}", "gate.enabled=false", "train.max_steps=2")
+    merged, unmerged = (pawl.eval(project, f"model.name={base}", model=model) for model in (run.model, run.adapter))
+    assert merged == unmerged != pawl.eval(project, f"model.name={base}")
+    assert (run.model / "preprocessor_config.json").exists() == (architecture == "gemma3")  # Qwen3.5 is kept as text
 
 
 def test_a_small_update_is_merged_in_float32_and_refused_in_sixteen_bits(project, tmp_path):

@@ -4,7 +4,8 @@ from collections import Counter
 import pytest
 
 import pawl
-from tests.projects import lines, manifest
+from tests import tiny
+from tests.projects import GATE_OFF, lines, manifest
 
 
 def metric(project, function, **settings):
@@ -31,6 +32,23 @@ def test_a_candidate_is_not_gated_on_rows_that_it_trained_on(project, trained, c
         pawl.gate(project, "data.eval_size=null", candidate=trained.model, **everything)
     pawl.eval(project, "data.eval_size=null", model=trained.run_dir, **everything)
     assert "Its scores flatter it" in caplog.text
+
+
+def test_rows_that_an_earlier_run_trained_on_count_too(project, trained, caplog):
+    data = {"eval_rows": lines(project.parent / "rows.jsonl"), "rows": [{"text": "other"}]}
+    child = pawl.train(
+        project, *GATE_OFF, "data.eval_size=null", "train.max_steps=1", f"model.adapter={trained.adapter}", **data
+    )
+    assert "will flatter them" in caplog.text
+    with pytest.raises(pawl.InputError, match="trained on 32 of the 80"):
+        pawl.gate(project, "data.eval_size=null", candidate=child.run_dir, **data)
+
+
+def test_a_minimum_length_does_not_hide_empty_answers(project, tmp_path):
+    silent = tiny.save(tmp_path / "silent", eos_token_id=list(range(90, tiny.VOCABULARY)))
+    lengths = [lambda completion_ids, **_: [len(completion_ids[0])]]
+    evaluation = pawl.eval(project, f"model.name={silent}", "sampling.min_completion_length=4", rewards=lengths)
+    assert evaluation.metrics["reward"].mean < 2
 
 
 def test_a_full_model_can_be_on_either_side(project, base, trained):

@@ -1,3 +1,4 @@
+import itertools
 import os
 import shutil
 from dataclasses import replace
@@ -56,6 +57,16 @@ def test_only_a_rejection_rolls_back_and_the_rounds_share_one_error_rate(project
     fifth = result.run_dir / "rounds/005"
     assert load_config(fifth / "config.yaml").model.adapter == str(result.run_dir / "rounds/002/adapter")
     assert lines(fifth / "rollouts.jsonl")[0]["group"] == 4 * 2 * 4
+
+
+def test_a_later_round_that_has_nothing_left_to_learn_is_inconclusive(project):
+    draws = itertools.count()
+
+    def mastered(completion_ids, **_):
+        return [ids[0] if next(draws) < 2 * 32 else 500.0 for ids in completion_ids]
+
+    result = pawl.improve(project, *SHORT, "train.max_tied_steps=1", rounds=2, rewards=[mastered])
+    assert (result.rounds[1].verdict.verdict, manifest(result.run_dir / "rounds/002")["steps"]) == ("inconclusive", 1)
 
 
 def test_patience_ends_the_loop_and_no_promotion_leaves_no_model(project, monkeypatch):

@@ -15,7 +15,7 @@ from tests.projects import GATE_OFF, manifest, outcome
 
 
 def checkpoints(run_dir):
-    return sorted(path.name for path in (run_dir / "checkpoints").iterdir())
+    return sorted(path.name for path in run_dir.glob("checkpoints/*"))
 
 
 @pytest.mark.parametrize(
@@ -79,21 +79,23 @@ def test_a_reward_s_bug_leaves_a_checkpoint_to_go_on_from(project):
     assert checkpoints(project.parent / "runs" / "config") == ["step-000002"]
 
 
-def test_running_out_of_memory_names_the_settings_and_saves_no_half_step(project, monkeypatch):
-    step, calls = Optimizer.step, itertools.count()
+@pytest.mark.parametrize(("failing_pass", "saved"), [(2, ["step-000001"]), (3, [])])
+def test_running_out_of_memory_saves_the_last_whole_step_and_never_half_of_one(
+    project, monkeypatch, failing_pass, saved
+):
+    backward, passes, settings = Optimizer.backward, itertools.count(), (*GATE_OFF, "train.num_iterations=2")
 
-    def step_until_full(self, rate):
-        if next(calls) == 3:  # the second pass of the second step
+    def until_full(self, loss):
+        if next(passes) == failing_pass:
             raise torch.OutOfMemoryError
-        return step(self, rate)
+        backward(self, loss)
 
-    monkeypatch.setattr(Optimizer, "step", step_until_full)
+    monkeypatch.setattr(Optimizer, "backward", until_full)
     with pytest.raises(pawl.RunError, match=r"train\.token_budget"):
-        pawl.train(project, *GATE_OFF, "train.num_iterations=2", "run.save_steps=1")
-    settings = (*GATE_OFF, "train.num_iterations=2")
-    assert outcome(pawl.train(project, *settings, resume=True).run_dir) == outcome(
-        pawl.train(project, *settings, "run.name=b").run_dir
-    )
+        pawl.train(project, *settings)
+    assert checkpoints(project.parent / "runs" / "config") == saved
+    resumed = pawl.train(project, *settings, resume=True)
+    assert outcome(resumed.run_dir) == outcome(pawl.train(project, *settings, "run.name=whole").run_dir)
 
 
 def test_a_resume_reports_what_changed_and_refuses_what_it_cannot_honour(project, caplog):
@@ -130,8 +132,10 @@ def test_a_verdict_is_not_rolled_again_and_never_outlives_its_adapter(project):
     assert pawl.train(project, resume=True).verdict == first.verdict
     assert (first.run_dir / "gate.json").stat().st_mtime_ns == written
 
+    shorter = pawl.train(project, "sampling.max_completion_length=2", resume=True).verdict
+    assert shorter.metrics["reward"].after <= 0.5 and "look 2 at the same held-out rows" in shorter.notes[0]
+
     undone = pawl.train(project, "train.max_steps=9", "gate.min_gain=0.99", resume=True)
-    assert "look 2 at the same held-out rows" in undone.verdict.notes[0]
     assert not undone.verdict.promoted
     assert not (first.run_dir / "model").exists()
 

@@ -195,6 +195,18 @@ def test_a_run_that_ties_because_it_has_learnt_everything_finishes_early(project
     assert manifest(run.run_dir).items() >= {"status": "finished", "steps": 3}.items()
 
 
+def test_a_run_that_ties_at_the_top_of_its_range_has_not_failed(project):
+    perfect = {"use": lambda completions, **_: [1.0] * len(completions), "range": [0, 1]}
+    assert pawl.train(project, "train.max_tied_steps=1", rewards=[perfect]).verdict.verdict == "inconclusive"
+
+
+def test_a_template_that_refuses_a_row_does_so_before_anything_starts(project, tmp_path):
+    (tmp_path / "t.jinja").write_text("{% if messages[0].role == 'system' %}{{ raise_exception('No') }}{% endif %}x")
+    with pytest.raises(pawl.InputError, match=r"rows.jsonl:\d+  The chat template refuses"):
+        pawl.train(project, f"model.chat_template={tmp_path}/t.jinja")
+    assert not (tmp_path / "runs").exists()
+
+
 def test_tied_groups_can_give_way_to_fresh_prompts(project, learned_from):
     def dogs_tie(completion_ids, kind, **_):
         return varied(completion_ids) if kind[0] == "cats" else [0.0] * 8

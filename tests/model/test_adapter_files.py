@@ -44,3 +44,8 @@ def test_an_adapter_for_another_model_is_refused(changes, tmp_path):
     saved_by_peft(tmp_path)
     with pytest.raises(InputError, match="does not fit"):
         load_adapter(tmp_path, tiny.model(**changes))
+
+
+def test_an_adapter_made_beside_a_vision_tower_fits_the_text_model(tmp_path):
+    get_peft_model(tiny.with_vision("qwen3_5"), LoraConfig(target_modules=["in_proj_z"])).save_pretrained(tmp_path)
+    assert list(load_adapter(tmp_path, tiny.model("qwen3_5_text"))) == ["model.layers.0.linear_attn.in_proj_z"]

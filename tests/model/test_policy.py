@@ -3,7 +3,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, Gemma3Config
 
 from pawl.config.settings import ModelConfig
 from pawl.errors import RunError
@@ -60,12 +59,7 @@ def test_every_architecture_on_the_fast_path_is_tested():
 
 
 def test_the_text_decoder_of_a_vision_model_takes_the_fast_path(tmp_path):
-    def build():
-        vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-        config = Gemma3Config(text_config=tiny.model("gemma3_text").config.to_dict(), vision_config=vision)
-        return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
-
-    assert assert_matches_peft(build, tmp_path).shares_prefixes
+    assert assert_matches_peft(lambda: tiny.with_vision("gemma3"), tmp_path).shares_prefixes
 
 
 def test_plain_kernels_give_the_same_result_as_packed_ones(tmp_path, monkeypatch):

@@ -86,7 +86,7 @@ class Exam:
     async def sit(self, stage: Stage, slot: str, measures: Sequence[Measure] | None = None) -> Sheet:
         """Each row is answered once, however many measures score it. Default: all of them, and the training reward."""
         measures = list(dict.fromkeys(measures or [*self.measures, self.training]))
-        decoding = replace(stage.blueprint.prompter.decoding, temperature=self.settings.temperature)
+        decoding = stage.blueprint.prompter.serving(self.settings.temperature)
         player = stage.player(slot, decoding, self.settings.samples_per_prompt, self._seed)
         rows = {id(row): row for source in (self.rows, *(measure.rows for measure in measures)) for row in source}
 

@@ -6,9 +6,10 @@ import shlex
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
+from transformers import GenerationConfig
 
 from pawl.config.settings import ModelConfig
 from pawl.errors import InputError
@@ -20,7 +21,7 @@ from pawl.model.ordinary_text import passage_tokens
 from pawl.model.renderer import Renderer
 from pawl.runs.checkpoints import TRAINING_FILES
 from pawl.runs.folder import read_json
-from pawl.runs.saved_model import NOTE_FILE, find_model, write_note
+from pawl.runs.saved_model import NOTE_FILE, find_model, needs_float32, write_note
 
 log = logging.getLogger(__name__)
 
@@ -62,36 +63,44 @@ def export(
 
 def write_merged(adapter: Path, target: Path, base: ModelConfig, dtype: Dtype = "auto") -> None:
     gc.collect()  # the training copy of the weights may still be waiting for the collector
-    model = loading.load_model(base, torch.device("cpu"), "auto")
-    stored = model.dtype
-    has_tokenizer = (adapter / "tokenizer_config.json").exists()
-    tokenizer = loading.load_tokenizer(
-        base.model_copy(update={"name": str(adapter), "revision": None}) if has_tokenizer else base
-    )
+    for_cpu = {key: value for key, value in base.init_kwargs.items() if not key.endswith("_implementation")}
+    model = loading.load_model(base.model_copy(update={"init_kwargs": for_cpu}), torch.device("cpu"), "auto")
+    stored = hardware.dtype_name(model.dtype)
+    own_tokenizer = {"name": str(adapter), "revision": None} if (adapter / "tokenizer_config.json").exists() else {}
+    tokenizer = loading.load_tokenizer(base.model_copy(update=own_tokenizer))
     sample = sum(passage_tokens(tokenizer, model)[:2], ())[: loading.context_length(model)]
     merge(model, load_adapter(adapter, model), sample, None if dtype == "auto" else getattr(torch, dtype))
-    if dtype == "auto" and model.dtype != stored:
-        name = hardware.dtype_name(stored)
-        log.info(
-            "Merged in float32, because %s would round part of the update away.",
-            name,
-        )
+    if dtype == "auto" and hardware.dtype_name(model.dtype) != stored:
+        log.info("Merged in float32, because %s would round part of the update away.", stored)
 
-    # Other servers then stop where pawl does.
-    stop_ids = Renderer(tokenizer, base, loading.declared_eos_ids(base, model)).stop_ids
-    model.generation_config.eos_token_id = sorted(stop_ids) if len(stop_ids) > 1 else next(iter(stop_ids), None)
+    note = read_json(adapter / NOTE_FILE) if (adapter / NOTE_FILE).exists() else {}
+    renderer = Renderer(tokenizer, base, loading.declared_eos_ids(base, model))
+    model.generation_config = _generation_config(note.get("sampling", {}), renderer)
     with staged_folder(target) as staged:
         model.save_pretrained(staged)
         tokenizer.save_pretrained(staged)
-        note = read_json(adapter / NOTE_FILE) if (adapter / NOTE_FILE).exists() else {}
+        for file in loading.processor_files(base) if hasattr(model.config, "vision_config") else ():
+            shutil.copyfile(file, staged / file.name)
         write_note(staged, note | {"base": {"name": base.name, "revision": base.revision}})
+
+
+def _generation_config(sampling: dict[str, Any], renderer: Renderer) -> GenerationConfig:
+    """The gate's decoding in place of the base's defaults, so that what is served is what was measured."""
+    drawn = ("temperature", "top_p", "top_k", "min_p") if sampling.get("temperature") else ()
+    return GenerationConfig(
+        bos_token_id=renderer.tokenizer.bos_token_id,
+        eos_token_id=sorted(renderer.stop_ids) or None,
+        pad_token_id=renderer.tokenizer.pad_token_id,
+        do_sample=bool(drawn),
+        **{key: sampling[key] for key in (*drawn, "repetition_penalty") if key in sampling},
+    )
 
 
 def serve_command(folder: Path) -> str:
     saved = find_model(folder)
     if saved.adapter is None:
-        is_wide = read_json(folder / "config.json").get("dtype") == "float32"
-        return shlex.join(["vllm", "serve", str(folder), "--host", "127.0.0.1", *(["--dtype", "float32"] * is_wide)])
+        dtype = ["--dtype", "float32"] if needs_float32(folder) else []
+        return shlex.join(["vllm", "serve", str(folder), "--host", "127.0.0.1", *dtype])
     rank = read_json(folder / "adapter_config.json")["r"]
     limit = next((size for size in (8, 16, 32, 64, 128, 256, 320) if size >= rank), 512)  # vLLM takes only these
     options = ["--enable-lora", "--max-lora-rank", str(limit), "--lora-modules", f"tuned={folder}"]

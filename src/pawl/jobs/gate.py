@@ -114,10 +114,11 @@ def _same_weights(weights: ModelConfig, blueprint: Blueprint) -> bool:
 async def _examine_all(exam: Exam, contestants: Sequence[tuple[Blueprint, str | Path | None]]) -> list[Evidence]:
     """Models over the same base share one copy of it. Others are loaded one after the other."""
     entries = list(zip(("the incumbent", "the candidate"), contestants, strict=True))
+    widest = max((blueprint.dtype for blueprint, _ in contestants), key=lambda dtype: dtype.itemsize)
     found: dict[str, Evidence] = {}
 
     async def examine_over(base: Blueprint) -> None:
-        async with open_stage(base) as stage:
+        async with open_stage(replace(base, dtype=widest)) as stage:
             adapters = {who: await stage.read_adapter(name) for who, (its, name) in entries if its is base}
             for who, adapter in adapters.items():
                 found[who] = await examine(stage, exam, adapter, who)

@@ -13,11 +13,12 @@ from pawl.jobs.export import write_merged
 from pawl.jobs.gate import Evidence, examine, judge
 from pawl.jobs.job import ConfigSource, Job, Rewards, Rows, open_job
 from pawl.jobs.stage import Stage, open_stage
-from pawl.jobs.train import begin_run, find_resume_point, run_training, starting_adapter
+from pawl.jobs.train import begin_run, resume_point, run_training, starting_adapter
 from pawl.model.lora import Adapter
-from pawl.runs.changes import check_resume
+from pawl.runs.checkpoints import Position
 from pawl.runs.folder import RunFolder
 from pawl.runs.ledger import Round, champion, next_parent, read_ledger, write_ledger
+from pawl.runs.resume import check_resume
 from pawl.verdict.record import Verdict
 from pawl.verdict.rounds import round_alpha
 
@@ -96,7 +97,10 @@ class _Ladder:
         job, folder = self._job_for(number, parent), self._folder_of(number)
         with folder.claimed("train", resume=True):
             if (verdict := folder.read_verdict()) is None:
-                point = find_resume_point(job, folder, self.rounds[-1].next_draw if self.rounds else 0)
+                beginning = (
+                    Position(next_draw=self.rounds[-1].next_draw, is_later_round=True) if self.rounds else Position()
+                )
+                point = resume_point(job, folder, beginning)
                 await run_training(job, self._stage, folder, await self._adapter_of(parent), point)
                 evidence = await self.evidence(incumbent), await self.evidence(number)
                 folder.write_verdict(verdict := judge(job.confirm, *evidence, job.config.gate.alpha))

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +41,8 @@ def sample(
         raise InputError("--temperature must be 0 or more, and --max-tokens 1 or more.")
     saved = find_model(model)
     row = _row(Templates(saved.note.get("prompt"), saved.note.get("system")), prompt)
-    length = max_tokens or saved.note.get("max_completion_length", 256)
-    sampling = SamplingConfig(max_completion_length=length, stop=saved.note.get("stop", []))
+    trained_with = saved.note.get("sampling", {}) | ({"max_completion_length": max_tokens} if max_tokens else {})
+    sampling = SamplingConfig().model_copy(update=trained_with)
     try:
         options = {"device": device, "init_kwargs": {"trust_remote_code": trust_remote_code}}
         weights = ModelConfig(**saved.weights.model_dump() | options)
@@ -52,7 +52,7 @@ def sample(
     async def answer(settings: ModelConfig, *adapters: Path | None) -> list[str]:
         answers = []
         async with open_stage(Blueprint.of(settings, sampling)) as stage:
-            decoding = replace(stage.blueprint.prompter.decoding, temperature=temperature)
+            decoding = stage.blueprint.prompter.serving(temperature)
             for adapter in adapters:
                 await stage.sampler.update("asked", await stage.read_adapter(adapter))
                 answers.append((await stage.player("asked", decoding, 1, seed).play(row, 0)).episodes[0].answer)

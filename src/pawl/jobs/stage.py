@@ -21,7 +21,7 @@ from pawl.model.renderer import Renderer
 from pawl.model.sizing import Footprint
 from pawl.rollout.player import Player
 from pawl.rollout.prompter import Prompter
-from pawl.runs.saved_model import find_model
+from pawl.runs.saved_model import find_model, needs_float32
 from pawl.sampling.builtin import BuiltinSampler
 from pawl.sampling.engine import Limits
 from pawl.sampling.sampler import Decoding, Sampler
@@ -50,7 +50,8 @@ class Blueprint:
         skeleton = loading.load_skeleton(settings)
         renderer = Renderer(loading.load_tokenizer(settings), settings, loading.declared_eos_ids(settings, skeleton))
         prompter = Prompter(renderer, sampling, loading.context_length(skeleton))
-        return cls(settings, sampling, skeleton, prompter, device, hardware.choose_dtype(settings.dtype, device))
+        dtype = "float32" if settings.dtype == "auto" and needs_float32(Path(settings.name)) else settings.dtype
+        return cls(settings, sampling, skeleton, prompter, device, hardware.choose_dtype(dtype, device))
 
     @property
     def base(self) -> ModelConfig:

@@ -9,20 +9,19 @@ from typing import Any
 
 from pawl import threads
 from pawl.config.load import dump_config
-from pawl.errors import InputError, RunError
+from pawl.errors import RunError
 from pawl.files import write_text
 from pawl.jobs.export import write_merged
-from pawl.jobs.gate import examine, judge
+from pawl.jobs.gate import examine, judge, leak_into
 from pawl.jobs.job import ConfigSource, Job, Rewards, Rows, open_job
 from pawl.jobs.stage import Stage, open_stage
 from pawl.jobs.trainer import Trainer
 from pawl.model import hardware
 from pawl.model.lora import Adapter, fresh_adapter
 from pawl.model.targets import choose_targets
-from pawl.runs.changes import check_resume
-from pawl.runs.checkpoints import Position, newest_checkpoint
+from pawl.runs.checkpoints import Position
 from pawl.runs.folder import RunFolder, now
-from pawl.runs.logs import log_sizes
+from pawl.runs.resume import ResumePoint, find_resume_point
 from pawl.verdict.record import Verdict
 from pawl.version import __version__
 
@@ -58,7 +57,7 @@ def train(
             job.require_held_out_rows("; or set gate.enabled: false")
         start, folder = starting_adapter(job), RunFolder(job.config.run_dir)
         with folder.claimed("train", resume):
-            verdict = threads.run(_train_and_gate(job, folder, start, find_resume_point(job, folder)))
+            verdict = threads.run(_train_and_gate(job, folder, start, resume_point(job, folder, Position())))
             if job.config.run.merge and (verdict is None or verdict.promoted) and not folder.model.exists():
                 write_merged(folder.adapter, folder.model, job.blueprint.base)
     return Result(folder.path, folder.adapter, folder.model if folder.model.exists() else None, verdict)
@@ -66,6 +65,8 @@ def train(
 
 def starting_adapter(job: Job) -> Adapter:
     config = job.config
+    if config.model.adapter and (leak := leak_into(job.confirm, config.model.adapter)):
+        log.warning("%s The scores of both models will flatter them.", leak)
 
     def build() -> Adapter:
         if config.model.adapter:
@@ -76,40 +77,15 @@ def starting_adapter(job: Job) -> Adapter:
     return threads.on_passing_thread(build)
 
 
-@dataclass(frozen=True)
-class ResumePoint:
-    checkpoint: Path | None
-    position: Position
-    gate_changed: bool = False
-
-
-def find_resume_point(job: Job, folder: RunFolder, first_draw: int = 0) -> ResumePoint:
-    beginning = ResumePoint(None, Position(next_draw=first_draw))
-    if not (manifest := folder.manifest):
-        return beginning
-    changed = check_resume(folder, job.config, job.splits.hashes(), job.blueprint.base.revision)
-    found = newest_checkpoint(folder.checkpoints)
-    if (trained := manifest.get("steps", 0)) > (found[1].step if found else 0):
-        # Training reached its end without a checkpoint. The adapter is enough for the gate and the merge.
-        if job.total_steps > trained:
-            fix = "To train on, start a new run with model.adapter set to this folder."
-            raise InputError(f"This run finished training, and kept no checkpoint. {fix}", str(folder.path))
-        sizes = log_sizes(folder.path)
-        found = folder.adapter, Position(trained, manifest["next_draw"], watched_step=trained, log_sizes=sizes)
-    if found is None:
-        log.info("There is no checkpoint, so the run starts again.")
-        return beginning
-    checkpoint, position = found
-    log.info("Resuming after step %d.", position.step)
-    if changed:  # the user may have removed the reason to stop
-        position = replace(position, stopped=None, collapsed=False, idle_steps=0)
-    return ResumePoint(checkpoint, position, any(key.startswith(("gate.", "rewards")) for key in changed))
+def resume_point(job: Job, folder: RunFolder, beginning: Position) -> ResumePoint:
+    point = find_resume_point(folder, job.config, job.splits.hashes(), job.blueprint.base.revision, job.total_steps)
+    return point or ResumePoint(None, beginning)
 
 
 async def run_training(job: Job, stage: Stage, folder: RunFolder, start: Adapter, point: ResumePoint) -> Trainer:
     """Train to the end, and leave the adapter in the folder."""
     begin_run(job, stage, folder, "train")
-    if point.gate_changed:
+    if point.outdates_verdict:
         folder.withdraw_verdict()
     splits = job.splits
     log.info(
@@ -119,7 +95,7 @@ async def run_training(job: Job, stage: Stage, folder: RunFolder, start: Adapter
         f"{len(splits.confirm):,}",
         f" and {len(splits.watch):,} to watch" if splits.watch else "",
     )
-    trainer = await stage.worker(Trainer, job, stage, folder, start, point.checkpoint, point.position)
+    trainer = await stage.worker(Trainer, job, stage, folder, start, point)
     await trainer.run()
     position = trainer.position
     if position.stopped:
@@ -159,10 +135,8 @@ async def _train_and_gate(job: Job, folder: RunFolder, start: Adapter, point: Re
             after = await examine(stage, job.confirm, trainer.learner.adapter, "the trained model")
             verdict = judge(job.confirm, before, after, job.config.gate.alpha)
             if looks := folder.manifest.get("gates", 0):
-                note = (
-                    f"This is look {looks + 1} at the same held-out rows, which raises the chance of a false promotion."
-                )
-                verdict = replace(verdict, notes=(f"{note} `pawl improve` allows for that.", *verdict.notes))
+                note = f"This is look {looks + 1} at the same held-out rows, so the gate's error rate no longer holds."
+                verdict = replace(verdict, notes=(f"{note} `pawl improve` keeps it over rounds.", *verdict.notes))
             folder.write_verdict(verdict)
             folder.record(gates=looks + 1)
         return verdict

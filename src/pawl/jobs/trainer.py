@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -27,9 +28,10 @@ from pawl.model.lora import Adapter
 from pawl.rewards.calls import TrainerState
 from pawl.rollout.scheduler import Batch, Scheduler
 from pawl.rollout.seeds import derive_seed
-from pawl.runs.checkpoints import OPTIMIZER_FILE, Position, save_checkpoint
+from pawl.runs.checkpoints import OPTIMIZER_FILE, save_checkpoint
 from pawl.runs.folder import RunFolder
 from pawl.runs.logs import Logs, batch_metrics, log_sizes, rollout_lines
+from pawl.runs.resume import ResumePoint
 from pawl.runs.saved_model import TEMPLATE_FILE, note_for, write_note
 from pawl.sampling.probe import probe
 
@@ -41,10 +43,9 @@ SLOT = "policy"
 class Trainer:
     """Build it on the model's thread. Only that thread changes its state, so an interrupt never splits a step."""
 
-    def __init__(
-        self, job: Job, stage: Stage, folder: RunFolder, start: Adapter, checkpoint: Path | None, position: Position
-    ) -> None:
-        """`start` is what the run began from, even if it now goes on from `checkpoint`."""
+    def __init__(self, job: Job, stage: Stage, folder: RunFolder, start: Adapter, point: ResumePoint) -> None:
+        """`start` is what the run began from, even if it now goes on from a checkpoint."""
+        checkpoint, position = point.checkpoint, point.position
         self.job, self.stage, self.folder, self.config = job, stage, folder, job.config
         adapter = load_adapter(checkpoint, stage.policy.model) if checkpoint else start
         self.learner = Learner(stage.policy, adapter, start, job.config)
@@ -57,10 +58,10 @@ class Trainer:
         player = stage.player(SLOT, stage.blueprint.prompter.decoding, sampling.num_generations, job.config.train.seed)
         self._scheduler = Scheduler(job.splits.train, player, job.scorer, job.config.train)
         self._recent_seconds: deque[float] = deque(maxlen=20)
-        self._is_mid_update = False
+        self._updates_logged = 0
 
     async def run(self) -> None:
-        """However it ends, a checkpoint holds the last whole step."""
+        """If it fails or is interrupted, a checkpoint holds the last whole step, unless the next has altered it."""
         stage, every = self.stage, self.config.run.save_steps
         try:
             prompt = stage.blueprint.prompter.renderer.encode(self.job.splits.train[0].messages)[-8:]
@@ -97,7 +98,6 @@ class Trainer:
         before, settings, sampled = self.position, self.config.train, time.perf_counter()
         step, rate = before.step + 1, learning_rate(settings, before.step + 1, self.job.total_steps)
         groups = with_advantages(batch.groups, settings.scale_rewards)
-        self._is_mid_update = True
         report = self.learner.step(list(self._examples(groups)), rate, derive_seed(settings.seed, "dropout", step))
         if report.grad_norm is None:
             log.warning("The gradient of step %d was not finite, so it was not applied.", step)
@@ -127,8 +127,9 @@ class Trainer:
             next_draw=before.next_draw + len(drawn),
             idle_steps=0 if has_signal else before.idle_steps + 1,
             first_reward=metrics["reward"] if before.first_reward is None else before.first_reward,
+            log_sizes=log_sizes(self.folder.path),
         )
-        self._is_mid_update = False
+        self._updates_logged = self.learner.optimizer.updates
         self._announce(metrics, drawn)
         return metrics
 
@@ -143,26 +144,26 @@ class Trainer:
         every, step = self.config.run.eval_steps, self.position.step
         if every and self.job.watch.rows and step % every == 0 and self.position.watched_step != step:
             collapse = await self._watch.look(SLOT, step)
-            self.position = replace(self.position, watched_step=step)
+            self.position = replace(self.position, watched_step=step, log_sizes=log_sizes(self.folder.path))
             if collapse and self.config.run.stop_on_collapse:
                 self.position = replace(self.position, stopped=f"The policy has collapsed. {collapse}", collapsed=True)
 
     def _stop_if_idle(self, metrics: dict[str, Any]) -> None:
-        idle, first = self.position.idle_steps, self.position.first_reward
-        if not 0 < self.config.train.max_tied_steps <= idle:
+        """Lasting ties end a run well if they come from success, and as a failure otherwise."""
+        position, reward, bounds = self.position, metrics["reward"], self.job.scorer.range
+        if not 0 < self.config.train.max_tied_steps <= position.idle_steps:
             return
-        if (
-            idle < self.position.step
-            and metrics["tied_groups"] == metrics["groups"]
-            and metrics["reward"] > (first or 0)
-        ):
-            reason = f"Every group has tied for {idle} steps, at a reward of {metrics['reward']:.3f}."
-            self.position = replace(self.position, stopped=reason)
-        else:
-            raise RunError(f"The last {idle} steps had nothing to learn from. {why_idle(metrics)}")
+        if metrics["tied_groups"] == metrics["groups"]:
+            has_risen = position.idle_steps < position.step and reward > (position.first_reward or 0)
+            if has_risen or position.is_later_round or (bounds and math.isclose(reward, bounds[1])):
+                reason = f"Every group has tied for {position.idle_steps} steps, at a reward of {reward:.3f}."
+                self.position = replace(position, stopped=reason)
+                return
+        raise RunError(f"The last {position.idle_steps} steps had nothing to learn from. {why_idle(metrics)}")
 
     def _checkpoint(self) -> bool:
-        if self._is_mid_update or self.position == self._saved or not self.position.step:
+        is_mid_step = self.learner.optimizer.updates != self._updates_logged
+        if is_mid_step or self.position == self._saved or not self.position.step:
             return False
 
         def write(folder: Path) -> None:
@@ -171,9 +172,7 @@ class Trainer:
 
         # After an early stop, the older checkpoints may be the good ones.
         keep = None if self.position.stopped else self.config.run.save_total_limit
-        save_checkpoint(
-            self.folder.checkpoints, replace(self.position, log_sizes=log_sizes(self.folder.path)), write, keep
-        )
+        save_checkpoint(self.folder.checkpoints, self.position, write, keep)
         self._saved = self.position
         return True
 

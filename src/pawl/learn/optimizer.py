@@ -15,6 +15,8 @@ class Optimizer:
     def __init__(self, parameters: list[Tensor], settings: TrainConfig, compute_dtype: torch.dtype) -> None:
         self._parameters, self._max_norm = parameters, settings.max_grad_norm or torch.inf
         self._adamw = torch.optim.AdamW(parameters, weight_decay=settings.weight_decay, fused=True)
+        self.updates = 0
+        """How many times this process has changed the parameters."""
         device = parameters[0].device.type
         self._scaler = torch.amp.GradScaler(device, init_scale=2.0**12, enabled=compute_dtype == torch.float16)
 
@@ -27,6 +29,7 @@ class Optimizer:
         self._scaler.unscale_(self._adamw)
         norm = torch.nn.utils.clip_grad_norm_(self._parameters, self._max_norm)
         if finite := bool(norm.isfinite()):
+            self.updates += 1
             self._adamw.step()
         self._scaler.update()
         self.discard()

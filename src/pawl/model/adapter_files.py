@@ -65,8 +65,10 @@ def load_adapter(folder: Path, model: Any) -> Adapter:
     if beyond := beyond + _CHANGES_THE_BASE.findall(str(config.get("init_lora_weights"))):
         raise InputError(f"This is more than plain LoRA ({beyond[0]}). Merge it with PEFT, and use that.", str(folder))
 
-    adapter = {}
-    for path, layer in linear_layers(model).items():
+    adapter, layers = {}, linear_layers(model)
+    if not any(".language_model." in path for path in layers):  # it may have been made with the vision tower loaded
+        weights = {key.replace(".language_model.", "."): weight for key, weight in weights.items()}
+    for path, layer in layers.items():
         down, up = (weights.pop(f"{_PREFIX}{path}.lora_{letter}.weight", None) for letter in "AB")
         if down is None and up is None:
             continue

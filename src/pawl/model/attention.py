@@ -5,12 +5,14 @@ position, and they hand the `layout` keyword down to `attend`.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from pawl.model.tiles import Tiles, plan_blocks
@@ -35,7 +37,7 @@ class Layout:
 
     def __init__(self, branches: Sequence[Branch], device: torch.device, store: Store | None = None) -> None:
         self.device, self.store = device, store
-        max_queries, call_cost = (128, 2_000) if device.type == "cpu" else (512, 1_000_000)
+        max_queries, call_cost = (64, 2_000) if device.type == "cpu" else (512, 1_000_000)
         self.blocks = plan_blocks(branches, max_queries, call_cost)
         self.tokens = self._join([np.asarray(branch.tokens) for branch in branches])
         self.positions = self._join([np.arange(branch.start, len(branch.path)) for branch in branches])
@@ -87,6 +89,9 @@ def attend(
     pool = torch.cat([key.transpose(1, 2), value.transpose(1, 2)], dim=2).squeeze(0)  # [slots, 2 * kv_heads, width]
     if layout.store is not None:
         pool = layout.store(module.layer_idx, layout.slots, pool)
+    # Without a fused backward pass every score would be kept, so there they are computed again.
+    keeps_scores = torch.is_grad_enabled() and (softcap is not None or query.is_mps)
+    kernel = partial(checkpoint, _kernel, use_reentrant=False) if keeps_scores else _kernel
     outputs = []
     for queries, pairs, mask in zip(
         query.squeeze(0).transpose(0, 1).index_select(0, layout.queries).split(layout.query_counts),
@@ -98,7 +103,7 @@ def attend(
         # The heads that share a key become further queries on it, so that keys are never repeated.
         folded = queries.view(tiles, -1, kv_heads, heads // kv_heads, width).transpose(1, 2)
         keys, values = pairs.view(tiles, -1, 2 * kv_heads, width).transpose(1, 2).chunk(2, dim=1)
-        output = _kernel(folded.flatten(2, 3), keys, values, mask, scaling or width**-0.5, softcap)
+        output = kernel(folded.flatten(2, 3), keys, values, mask, scaling or width**-0.5, softcap)
         outputs.append(output.unflatten(2, folded.shape[2:4]).transpose(1, 2).reshape(-1, heads, width))
     return torch.cat(outputs).index_select(0, layout.unpad)[None], None
 

@@ -1,7 +1,7 @@
 """Reading a model's files, from the Hub or a folder, with errors that a user can act on."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.utils.hub import cached_file
 
 from pawl.config.settings import ModelConfig
 from pawl.errors import InputError
@@ -43,12 +44,20 @@ def load_tokenizer(settings: ModelConfig) -> Any:
 def declared_eos_ids(settings: ModelConfig, skeleton: Any) -> set[int]:
     """Only the end tokens are taken from `generation_config.json`: its sampling defaults never apply."""
     configs = [skeleton.config, skeleton.config.get_text_config()]
-    try:
+    with suppress(OSError):  # the file is optional
         configs.append(GenerationConfig.from_pretrained(settings.name, **_hub_options(settings)))
-    except OSError:
-        configs.append(None)  # the file is optional
     declared = [getattr(config, "eos_token_id", None) for config in configs]
     return {token for ids in declared if ids is not None for token in (ids if isinstance(ids, list) else [ids])}
+
+
+def processor_files(settings: ModelConfig) -> list[Path]:
+    """What a model with a vision tower needs beside its tokenizer. Servers ask for them even for text."""
+    names = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+    found = []
+    for name in names:
+        with suppress(OSError):
+            found.append(cached_file(settings.name, name, **_hub_options(settings)))
+    return [Path(file) for file in found if file]
 
 
 def context_length(model: Any) -> int | None:

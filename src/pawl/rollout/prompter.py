@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 from pawl.config.settings import SamplingConfig
 from pawl.episode import Message, Row, Tokens
@@ -38,6 +39,10 @@ class Prompter:
             stop_strings=tuple(settings.stop),
         )
 
+    def serving(self, temperature: float) -> Decoding:
+        """As the model will be used: a minimum length could hide that it has learnt to say nothing."""
+        return replace(self.decoding, temperature=temperature, min_tokens=0)
+
     def encode(self, messages: Sequence[Message]) -> Tokens:
         if self._last is None or self._last[0] is not messages:  # the members of a group ask one after another
             ids = self.renderer.encode(messages)
@@ -52,7 +57,13 @@ class Prompter:
         return self._last[1]
 
     def usable(self, rows: Sequence[Row], what: str) -> tuple[Row, ...]:
-        """Apply `long_prompts`. `what` names the rows in messages."""
+        """Apply `long_prompts`, and try the chat template on each order of roles. `what` names the rows in messages."""
+        for row in {tuple(message["role"] for message in row.messages): row for row in reversed(rows)}.values():
+            try:
+                if len(self.renderer.encode(row.messages)) > self.limit:
+                    truncate(self.renderer, row.messages, self.limit)
+            except InputError as error:
+                raise InputError(str(error), row.place) from None
         if self._settings.long_prompts == "truncate":
             return tuple(rows)
         kept = []

@@ -28,6 +28,8 @@ class Position:
     idle_steps: int = 0
     """Steps in a row that had nothing to learn from."""
     first_reward: float | None = None
+    is_later_round: bool = False
+    """Of `pawl improve`, where ties may mean that the task is mastered."""
     watched_step: int | None = None
     """The last step that was scored on the watch rows."""
     stopped: str | None = None

@@ -10,8 +10,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from pawl.config.yaml_text import parse_yaml
 from pawl.errors import InputError, PawlError
-from pawl.files import write_text
+from pawl.files import read_text, write_text
 from pawl.verdict.record import Verdict
 
 FORMAT = 1
@@ -36,6 +37,12 @@ class RunFolder:
         if manifest.get("format", FORMAT) > FORMAT:
             raise InputError(f"A newer pawl wrote this run (format {manifest['format']}). Upgrade.", str(self.path))
         return manifest
+
+    def read_settings(self) -> dict[str, Any]:
+        """`config.yaml` as plain YAML, since the files that it names may have moved."""
+        if not self.config.exists():
+            return {}
+        return parse_yaml(read_text(self.config), lambda line: f"{self.config}:{line}", self.path).values
 
     def record(self, **fields: Any) -> None:
         write_text(self._manifest, json.dumps({"format": FORMAT} | self.manifest | fields, indent=2) + "\n")

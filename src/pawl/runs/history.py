@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pawl.data.splits import prompt_key
 from pawl.episode import Row
+from pawl.runs.folder import RunFolder
 
 
 def trained_on(model: str | Path, rows: Sequence[Row]) -> list[Row]:
@@ -14,11 +15,16 @@ def trained_on(model: str | Path, rows: Sequence[Row]) -> list[Row]:
     return [row for row in rows if prompt_key(row) in seen]
 
 
-def _rollout_files(folder: Path) -> list[Path]:
-    """`folder` may be a run, its `adapter/` or `model/`, or a checkpoint."""
-    candidates = [folder, *folder.parents[:2]] if folder.is_dir() else []
-    run = next((candidate for candidate in candidates if (candidate / "run.json").exists()), None)
-    return [*run.glob("rollouts.jsonl"), *run.glob("rounds/*/rollouts.jsonl")] if run else []
+def _rollout_files(folder: Path) -> Iterator[Path]:
+    """`folder` may be a run, its `adapter/` or `model/`, or a checkpoint. The runs that it started from count too."""
+    seen = set()
+    while folder.is_dir():
+        run = next((path for path in (folder, *folder.parents[:2]) if RunFolder(path).manifest), None)
+        if run is None or run in seen:
+            return
+        seen.add(run)
+        yield from (*run.glob("rollouts.jsonl"), *run.glob("rounds/*/rollouts.jsonl"))
+        folder = Path(RunFolder(run).read_settings().get("model", {}).get("adapter") or run)
 
 
 def _prompts(file: Path) -> Iterator[bytes]:

@@ -17,6 +17,7 @@ from pawl.runs.folder import FORMAT, RunFolder, read_json
 log = logging.getLogger(__name__)
 
 NOTE_FILE, TEMPLATE_FILE = "pawl.json", "chat_template.jinja"
+_SERVED = {"max_completion_length", "stop", "top_p", "top_k", "min_p", "repetition_penalty"}
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,11 @@ def find_model(name: str | Path) -> SavedModel:
     return SavedModel(base, folder, note)
 
 
+def needs_float32(folder: Path) -> bool:
+    """Whether pawl merged this model in float32. Loaded in 16 bits, it would lose what that kept."""
+    return (folder / NOTE_FILE).exists() and read_json(folder / "config.json").get("dtype") == "float32"
+
+
 def note_for(config: Config, base: ModelConfig) -> dict[str, Any]:
     return {
         "format": FORMAT,
@@ -51,8 +57,7 @@ def note_for(config: Config, base: ModelConfig) -> dict[str, Any]:
         "chat_template_kwargs": config.model.chat_template_kwargs,
         "prompt": config.data.prompt,
         "system": config.data.system,
-        "max_completion_length": config.sampling.max_completion_length,
-        "stop": config.sampling.stop,
+        "sampling": config.sampling.model_dump(include=_SERVED) | {"temperature": config.gate.temperature},
     }
 
 

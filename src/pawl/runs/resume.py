@@ -1,0 +1,86 @@
+"""Where a run goes on from, and whether it can under the settings and rows that it is now given."""
+
+import logging
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from pawl.config.settings import Config
+from pawl.errors import InputError
+from pawl.runs.checkpoints import Position, newest_checkpoint
+from pawl.runs.folder import RunFolder
+from pawl.runs.logs import log_sizes
+
+log = logging.getLogger(__name__)
+
+_START_ANEW = "To go on, start a new run with model.adapter set to this folder."
+_FIXED = ("model.name", "model.adapter", "lora.r", "lora.alpha", "lora.target_modules", "train.seed")
+
+
+@dataclass(frozen=True)
+class ResumePoint:
+    checkpoint: Path | None
+    position: Position
+    outdates_verdict: bool = False
+    """A setting that the gate depends on has changed."""
+
+
+def find_resume_point(
+    folder: RunFolder, config: Config, hashes: Mapping[str, str], revision: str | None, total_steps: int
+) -> ResumePoint | None:
+    """None if the run has to start from its beginning."""
+    if not (manifest := folder.manifest):
+        return None
+    changed = check_resume(folder, config, hashes, revision)
+    found = newest_checkpoint(folder.checkpoints)
+    if (trained := manifest.get("steps", 0)) > (found[1].step if found else 0):
+        # Training reached its end without a checkpoint. The adapter is enough for the gate and the merge.
+        if total_steps > trained:
+            raise InputError(f"This run finished training, and kept no checkpoint. {_START_ANEW}", str(folder.path))
+        sizes = log_sizes(folder.path)
+        found = folder.adapter, Position(trained, manifest["next_draw"], watched_step=trained, log_sizes=sizes)
+    if found is None:
+        log.info("There is no checkpoint, so the run starts again.")
+        return None
+    checkpoint, position = found
+    log.info("Resuming after step %d.", position.step)
+    if changed:  # the user may have removed the reason to stop
+        position = replace(position, stopped=None, collapsed=False, idle_steps=0)
+    return ResumePoint(checkpoint, position, any(not key.startswith(("run.", "train.", "lora.")) for key in changed))
+
+
+def check_resume(
+    folder: RunFolder, config: Config, hashes: Mapping[str, str], revision: str | None, also_fixed: Collection[str] = ()
+) -> list[str]:
+    """Report the settings that changed and return their keys. Refuse what the saved state cannot honour."""
+    for split, digest in hashes.items():
+        if folder.manifest["data"][split] != digest:
+            raise InputError(
+                f"The {split} rows are not those that this run began with. {_START_ANEW}", str(folder.path)
+            )
+    if (began_on := folder.manifest["model"]["revision"]) and revision != began_on:
+        raise InputError(
+            f"The model is not the one that this run began on. Set model.revision: {began_on}.", str(folder.path)
+        )
+    saved = dict(_flat(folder.read_settings()))
+    changes = {
+        key: f"{key} was {saved[key]!r} and is now {value!r}"
+        for key, value in _flat(config.model_dump(mode="json", by_alias=True))
+        if saved.get(key, value) != value
+    }
+    for key, change in changes.items():
+        if any(fnmatchcase(key, pattern) for pattern in (*_FIXED, *also_fixed)):
+            raise InputError(f"{change}, and a resumed run cannot change that. {_START_ANEW}", str(folder.path))
+    for change in changes.values():
+        log.info("Changed: %s.", change)
+    return list(changes)
+
+
+def _flat(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for section, content in settings.items():
+        if isinstance(content, Mapping):
+            yield from ((f"{section}.{key}", value) for key, value in content.items())
+        else:
+            yield section, content
