@@ -24,6 +24,14 @@ def base(tmp_path_factory):
 
 
 @pytest.fixture
+def in_float32(monkeypatch):
+    """`pawl sample` picks the machine's fastest dtype, in which near ties between tokens can fall the other way."""
+    import torch
+
+    monkeypatch.setattr("pawl.model.hardware.choose_dtype", lambda *_: torch.float32)
+
+
+@pytest.fixture
 def project(base, tmp_path):
     """The config file of a task that the tiny model learns in a few steps."""
     from tests.projects import write_project

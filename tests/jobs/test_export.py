@@ -10,7 +10,7 @@ from tests.projects import GATE_OFF
 
 
 @pytest.mark.parametrize("adapter", [False, True])
-def test_an_export_carries_the_templates_and_answers_as_the_run_does(trained, tmp_path, adapter):
+def test_an_export_carries_the_templates_and_answers_as_the_run_does(trained, tmp_path, adapter, in_float32):
     exported = pawl.export(trained.run_dir, tmp_path / "out", adapter=adapter, dtype="float32")
     answers = pawl.sample(exported.path, "3 {{ fish }}")
     assert [message["content"] for message in answers.messages] == ["Be brief.", "Say: 3 {{ fish }}"]

@@ -70,7 +70,7 @@ def test_the_saved_config_repeats_the_run(trained, tmp_path):
     assert outcome(again.run_dir) == outcome(trained.run_dir)
 
 
-def test_plain_peft_and_plain_transformers_give_pawl_s_answers(trained):
+def test_plain_peft_and_plain_transformers_give_pawl_s_answers(trained, in_float32):
     answers = pawl.sample(trained.run_dir, "7 birds", device="cpu")
     for loader, folder in ((AutoPeftModelForCausalLM, trained.adapter), (AutoModelForCausalLM, trained.model)):
         tokenizer, model = AutoTokenizer.from_pretrained(folder), loader.from_pretrained(folder, dtype=torch.float32)

@@ -46,7 +46,7 @@ class PackedLinear(FrozenLinear):
 
     def plus(self, up: Tensor, down: Tensor, scale: float) -> "PackedLinear":
         """Another layer, whose weight is this one's plus `scale * up @ down`."""
-        layer = PackedLinear(torch.addmm(self.weight.to_dense(), up, down, alpha=scale), self.bias)
+        layer = PackedLinear(self._packed.to_dense().addmm_(up, down, alpha=scale), self.bias)
         layer.weight = layer._packed
         return layer
 
