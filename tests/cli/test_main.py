@@ -1,6 +1,7 @@
 import io
 import json
 import logging
+import os
 import subprocess
 import sys
 
@@ -101,6 +102,12 @@ def test_a_failure_while_running_exits_1(project):
 def test_text_from_a_row_cannot_control_the_terminal(project):
     output = run("check", project, "data.system=\x1b[2J[red]:smile:").stdout
     assert "\\x1b[2J[red]:smile:" in output
+
+
+def test_text_that_the_locale_cannot_print_is_escaped(tmp_path):
+    command = [sys.executable, "-m", "pawl", "init", "tickets", tmp_path / "café"]
+    process = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True)
+    assert (process.returncode, b"caf\\xe9" in process.stdout) == (0, True)
 
 
 def test_the_live_view_shows_progress_trend_held_out_score_and_answers(trained):

@@ -1,5 +1,7 @@
 """The commands. Each imports its job only when it runs, so that `pawl --help` does not wait for torch."""
 
+import io
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -173,4 +175,6 @@ def _paths(result: Any) -> dict[str, Any]:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an answer that the locale cannot print must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="pawl")

@@ -19,6 +19,7 @@ from pawl.jobs.stage import Blueprint
 from pawl.rewards.calls import Function
 from pawl.rewards.objects import describe
 from pawl.rewards.scorer import Scorer
+from pawl.rollout.prompter import Prompter
 
 log = logging.getLogger(__name__)
 
@@ -67,28 +68,11 @@ def open_job(
     with ExitStack() as stack:
         scorer = stack.enter_context(Scorer(config.rewards, reward_functions))
         scorers = [stack.enter_context(Scorer([spec], metric_functions)) for spec in metric_specs]
-        suites = [spec.data for spec in metric_specs if spec.data]
-        splits = load_splits(
-            config.data, watch=config.run.eval_steps > 0, rows=rows, eval_rows=eval_rows, suites=suites
-        )
+        suites, watch = [spec.data for spec in metric_specs if spec.data], config.run.eval_steps > 0
+        splits = load_splits(config.data, watch=watch, rows=rows, eval_rows=eval_rows, suites=suites)
         scorer.check([*splits.train, *splits.watch, *splits.confirm])
-
         blueprint = Blueprint.of(config.model, config.sampling)
-        usable = blueprint.prompter.usable
-        splits = Splits(
-            usable(splits.train, "training"),
-            usable(splits.watch, "watch"),
-            usable(splits.confirm, "held-out"),
-            {source: usable(suite, Path(source).name) for source, suite in splits.suites.items()},
-        )
-        if markers := blueprint.prompter.renderer.markers_in(splits.train[0].messages):
-            log.warning(
-                "The prompt at %s already holds %s, which will be read as plain text. If the prompts are rendered "
-                "already, set model.chat_template: none.",
-                splits.train[0].place,
-                ", ".join(markers),
-            )
-
+        splits = _usable(splits, blueprint.prompter)
         train = config.train
         steps = train.max_steps or math.ceil(train.num_train_epochs * len(splits.train) / train.prompts_per_step)
 
@@ -96,9 +80,25 @@ def open_job(
             training = Measure("reward", scorer, scorer.range, held_out)
             return Exam(config, training, measures_for(metric_specs, scorers, held_out, suites), steps)
 
-        yield Job(
-            config, blueprint, splits, steps, scorer, exam(splits.confirm, splits.suites), exam(splits.watch, None)
+        confirm, watched = exam(splits.confirm, splits.suites), exam(splits.watch, None)
+        yield Job(config, blueprint, splits, steps, scorer, confirm, watched)
+
+
+def _usable(splits: Splits, prompter: Prompter) -> Splits:
+    """The rows that this model can be prompted with."""
+    if markers := prompter.renderer.markers_in(splits.train[0].messages):
+        log.warning(
+            "The prompt at %s already holds %s, which will be read as plain text. If the prompts are rendered "
+            "already, set model.chat_template: none.",
+            splits.train[0].place,
+            ", ".join(markers),
         )
+    return Splits(
+        prompter.usable(splits.train, "training"),
+        prompter.usable(splits.watch, "watch"),
+        prompter.usable(splits.confirm, "held-out"),
+        {source: prompter.usable(suite, Path(source).name) for source, suite in splits.suites.items()},
+    )
 
 
 def _specs(

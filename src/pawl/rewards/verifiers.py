@@ -94,7 +94,7 @@ def _rules(name: str, spec: BuiltInSettings) -> tuple[Callable[[Any], Any], Call
             return partial(_reference_fields, spec), partial(_json, spec, load_schema(schema, name))
         case LengthReward():
             return _texts, partial(_length, spec)
-    raise NotImplementedError(spec.use)
+    raise AssertionError(f"{spec.use} is in BUILT_INS, so it needs a case above")
 
 
 def _texts(reference: Any) -> list[str]:
