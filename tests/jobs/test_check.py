@@ -36,6 +36,7 @@ def test_long_rope_is_used_only_within_its_original_length(project, tmp_path):
         ("sampling.max_completion_length=5000", "context of 2048 tokens"),
         ("model.device=cuda:63", "finds no cuda:63"),
         ("model.init_kwargs.dtype=float16", "Set model.dtype instead"),
+        ({"train.max_steps": 2}, "as a string"),
         ("rewards=[]", "No reward is set"),
     ],
 )

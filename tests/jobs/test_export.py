@@ -84,6 +84,11 @@ def test_an_export_overwrites_nothing(trained, tmp_path):
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
+def test_json_names_the_template_s_variable_or_else_is_the_prompt(trained):
+    assert pawl.sample(trained.run_dir, '{"text": "hi"}').messages[-1]["content"] == "Say: hi"
+    assert pawl.sample(trained.run_dir, '{"a": 1}').messages[-1]["content"] == 'Say: {"a": 1}'
+
+
 def test_a_template_with_several_parts_takes_json(project):
     run = pawl.train(project, *GATE_OFF, "train.max_steps=1", "data.system=About {{ kind }}")
     with pytest.raises(pawl.InputError, match=r'as JSON: .{"kind": .*"text": '):

@@ -104,6 +104,10 @@ def test_a_resume_reports_what_changed_and_refuses_what_it_cannot_honour(project
         pawl.train(project, *GATE_OFF, "lora.r=8", resume=True)
     pawl.train(project, *GATE_OFF, "train.max_steps=2", resume=True)
     assert "train.max_steps was 1 and is now 2" in caplog.text
+    with pytest.raises(pawl.InputError, match="has taken 2 steps"):
+        pawl.train(project, *GATE_OFF, "train.max_steps=1", resume=True)
+    with pytest.raises(pawl.InputError, match=r"data\.eval_size was 40 and is now 9\. To resume as it was"):
+        pawl.train(project, *GATE_OFF, "data.eval_size=9", resume=True)
     with (project.parent / "rows.jsonl").open("a") as rows:
         rows.write(json.dumps({"text": "one more"}) + "\n")
     with pytest.raises(pawl.InputError, match="rows are not those that this run began with"):

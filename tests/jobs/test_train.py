@@ -207,6 +207,31 @@ def test_a_template_that_refuses_a_row_does_so_before_anything_starts(project, t
     assert not (tmp_path / "runs").exists()
 
 
+def test_a_reward_that_never_returns_anything_is_pointed_out(project, caplog):
+    @pawl.reward
+    def forgetful(completion):
+        len(completion)
+
+    pawl.train(project, *GATE_OFF, "train.max_steps=1", rewards=[varied, forgetful])
+    assert 'reward "forgetful" has returned None for every answer' in caplog.text
+    assert '"varied"' not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("reward", "message"),
+    [
+        (lambda completions, **_: [c[0]["content"] for c in completions], "Completions are strings"),
+        (lambda **_: [1.0], "returned"),
+    ],
+)
+def test_a_run_that_scored_nothing_has_failed_and_can_simply_be_started_again(project, reward, message):
+    with pytest.raises(pawl.RunError, match=message):
+        pawl.train(project, "train.max_steps=2", rewards=[reward])
+    again = pawl.train(project, *GATE_OFF, "train.max_steps=1", "lora.r=2").run_dir
+    assert [line["unscored"] for line in lines(again / "metrics.jsonl")] == [0]
+    assert [folder.name for folder in again.glob("checkpoints/*")] == ["step-000001"]
+
+
 def test_tied_groups_can_give_way_to_fresh_prompts(project, learned_from):
     def dogs_tie(completion_ids, kind, **_):
         return varied(completion_ids) if kind[0] == "cats" else [0.0] * 8

@@ -26,7 +26,7 @@ _MODEL = "A run folder, an adapter folder, a model folder or a Hub name."
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
 Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[section.key=value]...", help="Settings that override the file.")
+    list[str] | None, typer.Argument(metavar="section.key=value", help="Settings that override the file.")
 ]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL)]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]

@@ -12,6 +12,10 @@ _MAY_HOLD_A_SECRET = re.compile(r"(token|key|secret|password)\W*[=:]", re.IGNORE
 
 
 def apply_override(draft: Draft, override: str) -> None:
+    if not isinstance(override, str):
+        raise InputError(
+            f'Pass each override as a string, such as "train.max_steps=10", not a {type(override).__name__}.'
+        )
     name, equals, text = override.partition("=")
     place = f"{name}=..." if len(text) > 40 or (equals and _MAY_HOLD_A_SECRET.search(override)) else override
     parts = name.strip().split(".")

@@ -36,5 +36,6 @@ def find_column(values: Mapping[str, Any], name: str) -> str | None:
 
 
 def missing_column(user: str, name: str, values: Mapping[str, Any], place: str, fix: str = "") -> InputError:
-    columns = f"Columns: {', '.join(values) or 'none'}.{did_you_mean(name, values)}"
+    spellings = [plain_name(column) if " " in column else column for column in values]  # as a template can write them
+    columns = f"Columns: {', '.join(values) or 'none'}.{did_you_mean(name, spellings)}"
     return InputError(f'{user} needs the column "{name}", which this row lacks. {columns} {fix}'.rstrip(), place)

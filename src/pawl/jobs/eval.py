@@ -53,6 +53,7 @@ def eval(
         job.require_held_out_rows()
         if model and (leak := leak_into(job.confirm, model)):
             log.warning("%s Its scores flatter it.", leak)
+        log.info("Scoring %s on %s held-out rows.", model or "the config's model", f"{len(job.confirm.rows):,}")
         sheet = threads.run(_sit(job.confirm, *contestant(job, model)))
     alpha, results = job.config.gate.alpha, {}
     for measure, scores in sheet.scores.items():

@@ -11,9 +11,11 @@ from pydantic import ValidationError
 from pawl import threads
 from pawl.config.settings import ModelConfig, SamplingConfig
 from pawl.data.prompts import Templates
+from pawl.data.records import find_column
 from pawl.episode import Message, Row
 from pawl.errors import InputError
 from pawl.jobs.stage import Blueprint, open_stage
+from pawl.rewards.json_text import last_json_object
 from pawl.runs.saved_model import find_model
 
 
@@ -36,7 +38,7 @@ def sample(
     device: str = "auto",
     trust_remote_code: bool = False,
 ) -> Answers:
-    """`prompt` fills the template's one variable. For a template with several, give a mapping or a JSON object."""
+    """`prompt` fills the template's one variable. Or it is a mapping, or a JSON object, of its variables."""
     if not 0 <= temperature < float("inf") or (max_tokens is not None and max_tokens < 1):
         raise InputError("--temperature must be 0 or more, and --max-tokens 1 or more.")
     saved = find_model(model)
@@ -68,10 +70,11 @@ def sample(
 
 def _row(templates: Templates, prompt: str | Mapping[str, Any]) -> Row:
     needed = sorted(templates.variables | ({"prompt"} & templates.columns))
-    if isinstance(prompt, str) and len(needed) > 1:
-        try:
-            prompt = dict(json.loads(prompt))
-        except (ValueError, TypeError):
+    if isinstance(prompt, str):
+        parts = last_json_object(prompt) if prompt.lstrip().startswith("{") else None
+        if parts and all(find_column(parts, name) for name in needed):
+            prompt = parts
+        elif len(needed) > 1:
             example = json.dumps(dict.fromkeys(needed, "..."))
-            raise InputError(f"This model's prompt has several parts. Give them as JSON: '{example}'") from None
+            raise InputError(f"This model's prompt has several parts. Give them as JSON: '{example}'")
     return templates.apply(dict.fromkeys(needed, prompt) if isinstance(prompt, str) else prompt, "PROMPT")

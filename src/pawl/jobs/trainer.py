@@ -38,6 +38,10 @@ from pawl.sampling.probe import probe
 log = logging.getLogger(__name__)
 
 SLOT = "policy"
+_NOTHING_SCORED = (
+    "No answer was scored: the rewards raised, timed out or returned None. Fix them, or set their on_error. "
+    "Completions are strings if the prompt is text, and message lists if it is messages."
+)
 
 
 class Trainer:
@@ -59,6 +63,7 @@ class Trainer:
         self._scheduler = Scheduler(job.splits.train, player, job.scorer, job.config.train)
         self._recent_seconds: deque[float] = deque(maxlen=20)
         self._updates_logged = 0
+        self._silent = {name for name, spec in zip(job.scorer.names, job.config.rewards, strict=True) if not spec.when}
 
     async def run(self) -> None:
         """If it fails or is interrupted, a checkpoint holds the last whole step, unless the next has altered it."""
@@ -79,6 +84,8 @@ class Trainer:
             raise
         if every or self.position.stopped:
             await stage.worker(self._checkpoint)
+        if self.position.idle_steps == self.position.step and self.position.first_reward is None:
+            raise RunError(_NOTHING_SCORED)
 
     async def step(self) -> dict[str, Any]:
         """Sample, score, learn, and hand the new adapter to the sampler. Returns the step's metrics."""
@@ -163,7 +170,7 @@ class Trainer:
 
     def _checkpoint(self) -> bool:
         is_mid_step = self.learner.optimizer.updates != self._updates_logged
-        if is_mid_step or self.position == self._saved or not self.position.step:
+        if is_mid_step or self.position == self._saved or self.position.first_reward is None:
             return False
 
         def write(folder: Path) -> None:
@@ -196,6 +203,9 @@ class Trainer:
                 metrics, total, fmean(self._recent_seconds) * (total - step), self._watch.latest, samples
             )
             log.info("%s", progress, extra={"progress": progress})
+        self._silent -= {name for group in groups for episode in group.episodes for name in episode.rewards}
+        for name in sorted(self._silent) if step == min(3, total) else ():
+            log.warning('reward "%s" has returned None for every answer so far, so it has had no effect.', name)
         if self.position.idle_steps == step == min(3, total):
             log.warning("No step so far has had anything to learn from. %s", why_idle(metrics))
 
@@ -204,7 +214,7 @@ def why_idle(metrics: dict[str, Any]) -> str:
     if metrics["grad_norm"] is None:
         return "The gradient is not finite. Try model.dtype: float32, or a lower train.learning_rate."
     if metrics["reward"] is None:
-        return "No answer was scored: the rewards raised, timed out or returned None. Fix them, or set their on_error."
+        return _NOTHING_SCORED
     if metrics["tied_groups"] < metrics["groups"] and metrics["truncated_completions"]:
         return "The answers that differ are all truncated and masked. Raise sampling.max_completion_length."
     return (

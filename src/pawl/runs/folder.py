@@ -83,15 +83,21 @@ class RunFolder:
             shutil.rmtree(self.model.rename(hidden))
         self._gate.unlink(missing_ok=True)
 
+    def failed_at_once(self) -> bool:
+        """Whether the run here failed before it had scored a single answer, and so has nothing to lose."""
+        if self.manifest.get("status") != "failed" or (self.path / "rounds").exists():
+            return False
+        metrics = self.path / "metrics.jsonl"
+        return not metrics.exists() or all(b'"reward": null' in line for line in metrics.read_bytes().splitlines())
+
     def _refuse_if_taken(self, command: str, resume: bool) -> None:
         if manifest := self.manifest:
             if manifest["command"] != command:
                 cause = f"This folder belongs to `pawl {manifest['command']}`. Choose another run.dir."
                 raise InputError(cause, str(self.path))
-            if not resume:
-                raise InputError(
-                    "There is a run here already. Add --resume, or set another run.name or run.dir.", str(self.path)
-                )
+            if not resume and not self.failed_at_once():
+                fix = "Add --resume, or set another run.name or run.dir."
+                raise InputError(f"There is a run here already. {fix}", str(self.path))
         elif self.path.is_dir() and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
             raise InputError("This folder has other files in it. Choose an empty or new run.dir.", str(self.path))
 

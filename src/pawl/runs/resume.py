@@ -15,7 +15,7 @@ from pawl.runs.logs import log_sizes
 
 log = logging.getLogger(__name__)
 
-_START_ANEW = "To go on, start a new run with model.adapter set to this folder."
+_START_ANEW = "To go on with a change, start a new run with model.adapter set to this folder."
 _FIXED = ("model.name", "model.adapter", "lora.r", "lora.alpha", "lora.target_modules", "train.seed")
 
 
@@ -31,7 +31,7 @@ def find_resume_point(
     folder: RunFolder, config: Config, hashes: Mapping[str, str], revision: str | None, total_steps: int
 ) -> ResumePoint | None:
     """None if the run has to start from its beginning."""
-    if not (manifest := folder.manifest):
+    if not (manifest := folder.manifest) or folder.failed_at_once():
         return None
     changed = check_resume(folder, config, hashes, revision)
     found = newest_checkpoint(folder.checkpoints)
@@ -45,6 +45,9 @@ def find_resume_point(
         log.info("There is no checkpoint, so the run starts again.")
         return None
     checkpoint, position = found
+    if position.step > total_steps:
+        cause = f"This run has taken {position.step} steps, and these settings allow {total_steps}."
+        raise InputError(f"{cause} Raise train.max_steps, or give {folder.config} as the config.", str(folder.path))
     log.info("Resuming after step %d.", position.step)
     if changed:  # the user may have removed the reason to stop
         position = replace(position, stopped=None, collapsed=False, idle_steps=0)
@@ -55,24 +58,26 @@ def check_resume(
     folder: RunFolder, config: Config, hashes: Mapping[str, str], revision: str | None, also_fixed: Collection[str] = ()
 ) -> list[str]:
     """Report the settings that changed and return their keys. Refuse what the saved state cannot honour."""
-    for split, digest in hashes.items():
-        if folder.manifest["data"][split] != digest:
-            raise InputError(
-                f"The {split} rows are not those that this run began with. {_START_ANEW}", str(folder.path)
-            )
-    if (began_on := folder.manifest["model"]["revision"]) and revision != began_on:
-        raise InputError(
-            f"The model is not the one that this run began on. Set model.revision: {began_on}.", str(folder.path)
-        )
     saved = dict(_flat(folder.read_settings()))
     changes = {
         key: f"{key} was {saved[key]!r} and is now {value!r}"
         for key, value in _flat(config.model_dump(mode="json", by_alias=True))
         if saved.get(key, value) != value
     }
+
+    def refusal(cause: str) -> InputError:
+        as_before = f" To resume as it was, give {folder.config} as the config." if changes else ""
+        return InputError(f"{cause}{as_before} {_START_ANEW}", str(folder.path))
+
     for key, change in changes.items():
         if any(fnmatchcase(key, pattern) for pattern in (*_FIXED, *also_fixed)):
-            raise InputError(f"{change}, and a resumed run cannot change that. {_START_ANEW}", str(folder.path))
+            raise refusal(f"{change}, and a resumed run cannot change that.")
+    for split, digest in hashes.items():
+        if folder.manifest["data"][split] != digest:
+            why = "".join(f"; {change}" for key, change in changes.items() if key.startswith(("data.", "run.eval")))
+            raise refusal(f"The {split} rows are not those that this run began with{why}.")
+    if (began_on := folder.manifest["model"]["revision"]) and revision != began_on:
+        raise refusal(f"The model is not the one that this run began on, which is model.revision {began_on}.")
     for change in changes.values():
         log.info("Changed: %s.", change)
     return list(changes)
