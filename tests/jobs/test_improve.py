@@ -82,7 +82,8 @@ class Killed(BaseException):
 
 def test_a_kill_at_any_rename_is_followed_by_the_same_result(base, tmp_path, monkeypatch):
     """Every state change of a run is a rename. From the chosen one on, the disk takes no more, as after a kill."""
-    settings = ("train.max_steps=1", "gate.alpha=0.5", "train.prompts_per_step=16")
+    settings = ("train.max_steps=1", "data.eval_size=4")
+    script_verdicts(monkeypatch)  # both rounds are promoted, so that one champion replaces another
     budget = [float("inf"), 0]
 
     def guarded(operation, counts):
