@@ -5,7 +5,7 @@
 Each stage returns a copy with its own fields filled in.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -14,7 +14,17 @@ Message = dict[str, Any]
 
 Tokens = tuple[int, ...]
 
+Tools = Sequence[Mapping[str, Any]]
+"""Functions on offer, each as `{type: function, function: {name, description, parameters}}`."""
+
 StopReason = Literal["eos", "stop_string", "length"]
+"""Why a turn ended."""
+
+Ending = Literal["max_turns", "max_total_tokens", "max_seconds", "env_error"]
+"""Why an episode ended before its environment was done. The last two leave it unscored."""
+
+Reported = Literal["exact", "untempered", "filtered"]
+"""What a sampler's log-probabilities are: what the trainer computes; before temperature; or after top-k and its kin."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +39,15 @@ class Row:
     """The prompt with the templates applied, system message included."""
     is_text: bool
     """The prompt was written as a string, so rewards are handed strings and not message lists."""
+    tools: Tools = ()
+    identity: str | None = None
+    """What makes it the problem that it is, where the prompt alone does not."""
+    task: str | None = None
+    """The kind of problem, by which metrics are split."""
+
+    @property
+    def has_prompt(self) -> bool:
+        return any(message["role"] != "system" for message in self.messages)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +63,10 @@ class Turn:
     policy_version: int
     """The number of training steps that the sampling adapter had taken."""
     stop_reason: StopReason
+    alternatives: tuple[Mapping[int, float], ...] = ()
+    """If they were asked for: at each position, the log-probabilities of the likeliest tokens."""
+    reported: Reported = "exact"
+    """vLLM cannot always report what `logprobs` asks for. The learner makes up the difference."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +78,9 @@ class Episode:
     replies: tuple[Message, ...]
     """Everything after that: the policy's messages, and the environment's between them."""
     turns: tuple[Turn, ...]
+    turn_rewards: tuple[float | None, ...] = ()
+    """What the environment paid for each turn."""
+    ending: Ending | None = None
     rewards: Mapping[str, float | None] = field(default_factory=dict)
     """By name, before weighting. None is a failure to score; a reward that does not apply has no entry."""
     reward: float | None = None
@@ -64,17 +90,29 @@ class Episode:
     """What the rewards had to say about this episode, for `rollouts.jsonl`."""
 
     @property
+    def messages(self) -> tuple[Message, ...]:
+        return (*self.opening, *self.replies)
+
+    @property
     def answer(self) -> str:
         """The policy's last message."""
-        return next(message["content"] for message in reversed(self.replies) if message["role"] == "assistant")
+        return next((message["content"] for message in reversed(self.replies) if message["role"] == "assistant"), "")
 
     @property
     def sampled_tokens(self) -> int:
         return sum(len(turn.sampled_ids) for turn in self.turns)
 
     @property
-    def stop_reason(self) -> StopReason:
-        return self.turns[-1].stop_reason
+    def stop_reason(self) -> StopReason | Ending:
+        return self.ending or self.turns[-1].stop_reason
+
+    @property
+    def is_truncated(self) -> bool:
+        return self.ending == "max_total_tokens" or any(turn.stop_reason == "length" for turn in self.turns)
+
+    @property
+    def has_failed(self) -> bool:
+        return self.ending in ("max_seconds", "env_error")
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,3 +125,14 @@ class Group:
     episodes: tuple[Episode, ...]
     metrics: Mapping[str, float] = field(default_factory=dict)
     """What the rewards reported through `log_metric`."""
+
+
+def after_reasoning(message: str) -> str | None:
+    """What follows the reasoning block, or None if the block never closes."""
+    text = message.rpartition("</think>")[2]
+    return None if "<think>" in text else text
+
+
+def spoken(message: str) -> str:
+    """What a message says to others: all but its reasoning."""
+    return message.rpartition("</think>")[2].partition("<think>")[0].strip()

@@ -9,7 +9,7 @@ import asyncio
 import contextvars
 import queue
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -38,10 +38,7 @@ def run(job: Coroutine[Any, Any, T]) -> T:
     thread = threading.Thread(target=host_loop, name="pawl-loop", daemon=True)
     thread.start()
     try:
-        while (errand := errands.get()) is not None:
-            function, result = errand
-            if result.set_running_or_notify_cancel():
-                _settle(result, function, Exception)
+        _serve(errands, Exception)
     except BaseException:
         if not (task := started.result()).done():
             task.get_loop().call_soon_threadsafe(task.cancel)
@@ -59,10 +56,58 @@ async def on_calling_thread(function: Callable[[], T]) -> T:
     return await asyncio.wrap_future(result)
 
 
+def on_daemon_thread(function: Callable[[], T]) -> asyncio.Future[T]:
+    with DaemonThread() as thread:
+        return thread(function)
+
+
+class DaemonThread:
+    """For user code that may get stuck: Python would wait at exit for a pool's thread. Calls run in order."""
+
+    def __init__(self) -> None:
+        self._errands: _Errands = queue.SimpleQueue()
+        threading.Thread(target=_serve, args=(self._errands, BaseException), name="pawl-user", daemon=True).start()
+
+    def __call__(self, function: Callable[[], T]) -> asyncio.Future[T]:
+        result: Future[T] = Future()
+        self._errands.put((function, result))
+        return asyncio.wrap_future(result)
+
+    def __enter__(self) -> "DaemonThread":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._errands.put(None)
+
+
+async def all_of(jobs: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `asyncio.gather`, but the first failure ends the rest."""
+    tasks = [asyncio.ensure_future(job) for job in jobs]
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        await cancel(tasks)
+        raise
+
+
+async def cancel(tasks: Collection[asyncio.Future[Any]]) -> None:
+    """Cancel `tasks`, and wait until they have cleaned up."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
 def on_passing_thread(function: Callable[[], T]) -> T:
     """For tensor work before there is a `Worker`. The thread's OpenMP team ends with it."""
     with ThreadPoolExecutor(max_workers=1) as thread:
         return thread.submit(function).result()
+
+
+def _serve(errands: _Errands, caught: type[BaseException]) -> None:
+    while (errand := errands.get()) is not None:
+        function, result = errand
+        if result.set_running_or_notify_cancel():
+            _settle(result, function, caught)
 
 
 def _settle(future: Future[T], function: Callable[[], T], caught: type[BaseException]) -> None:

@@ -50,14 +50,6 @@ def test_a_misspelt_choice_suggests_the_right_one(refusal):
 
 
 @pytest.mark.parametrize(
-    "override",
-    ["sft.data=a.csv", "model.quantize=4bit", "env.use=dialogue", "train.max_inflight=4", "train.report_to=[wandb]"],
-)
-def test_a_feature_that_this_version_lacks_is_not_called_a_typo(refusal, override):
-    assert "not available in this version" in refusal("", override)
-
-
-@pytest.mark.parametrize(
     ("setting", "reason"),
     [
         ("num_generations: 1", "learns by comparing answers"),

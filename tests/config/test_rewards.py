@@ -1,7 +1,8 @@
 import pytest
 from pydantic import TypeAdapter, ValidationError
 
-from pawl.config.rewards import FunctionReward, NumberReward, RewardConfig
+from pawl.config.rewards import FunctionReward, RewardConfig
+from pawl.config.verifiers import NumberReward
 
 parse = TypeAdapter(RewardConfig).validate_python
 

@@ -2,7 +2,9 @@
 
 from pawl import threads
 from pawl.episode import Episode, Group, Row, Turn
+from pawl.rewards.building import Means
 from pawl.rewards.calls import TrainerState
+from pawl.rewards.grading import Occasion
 from pawl.rewards.objects import describe
 from pawl.rewards.scorer import Scorer
 
@@ -24,12 +26,13 @@ def group(answers, **values):
 
 
 def scorer(*rewards):
-    return Scorer(*describe(rewards))
+    specs, functions = describe(rewards)
+    return Scorer(specs, Means(functions))
 
 
 def score(rewards, answers, **values):
     with scorer(*rewards) as scoring:
-        return threads.run(scoring.score(group(answers, **values), TrainerState(global_step=3, max_steps=12)))
+        return threads.run(scoring.score(group(answers, **values), Occasion(TrainerState(global_step=3, max_steps=12))))
 
 
 def totals(rewards, answers, **values):

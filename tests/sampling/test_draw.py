@@ -6,10 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import LogitsProcessorList, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from pawl.model.filters import keep_likeliest
 from pawl.model.frozen import FrozenLinear
 from pawl.model.head import Head
 from pawl.model.lora import BASE
-from pawl.sampling.draw import draw, keep_likeliest
+from pawl.sampling.draw import draw
 from pawl.sampling.sampler import Decoding, Request
 from pawl.sampling.sequence import Sequence, Snapshot
 
@@ -40,5 +41,5 @@ def test_filters_keep_the_tokens_that_transformers_keeps(top_k, top_p, min_p):
     spreads = torch.tensor([[0.1], [1.0], [5.0]])  # a flat row needs more candidates than a peaked one
     logits = torch.randn(3, 1000, generator=torch.Generator().manual_seed(0)) * spreads
     warpers = LogitsProcessorList([TopKLogitsWarper(top_k or 1000), TopPLogitsWarper(top_p), MinPLogitsWarper(min_p)])
-    kept = keep_likeliest(logits.softmax(-1), Decoding(1, top_k=top_k, top_p=top_p, min_p=min_p)) > 0
+    kept = keep_likeliest(logits.softmax(-1), top_k, top_p, min_p) > 0
     assert kept.equal(warpers(None, logits).isfinite())

@@ -17,6 +17,9 @@ from pawl.cli.live import Reporter
 from pawl.errors import PawlError
 from pawl.jobs.progress import printable
 
+NEGATIVE_VERDICT = 3
+"""The exit code when the gate does not promote, or the audit finds a fault."""
+
 Show = Callable[[Mapping[str, Any], Iterable[RenderableType]], None]
 
 

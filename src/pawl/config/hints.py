@@ -1,37 +1,9 @@
-"""What to say about a key or a value that this version does not know."""
+"""What to say about a key that is not a setting."""
 
 import difflib
-from fnmatch import fnmatchcase
 
 from pawl.config.draft import Key, dotted
 from pawl.config.locations import sections
-
-NOT_IN_THIS_VERSION = (
-    "sft",
-    "model.quantize",
-    "env.use=dialogue",
-    "env.use=tools",
-    "env.use=openenv",
-    "env.use=http",
-    "env.use=*:*",
-    "env.max_turns",
-    "env.max_total_tokens",
-    "env.opens",
-    "env.counterpart",
-    "env.url",
-    "env.num_prompts",
-    "env.timeout",
-    "env.invalid_action_reward",
-    "env.tasks",
-    "sampling.engine=vllm*",
-    "sampling.urls",
-    "sampling.gpu_memory_utilization",
-    "train.max_staleness",
-    "train.max_inflight",
-    "train.score_centering",
-    "run.report_to",
-    "run.push_to_hub",
-)
 
 OTHER_TOOLS_NAMES = {
     "model_name": "model.name",
@@ -77,18 +49,12 @@ OTHER_TOOLS_NAMES = {
 }
 
 
-def is_absent(setting: str) -> bool:
-    """Whether `section.key` or `section.key=value` belongs to a feature that this version lacks."""
-    return any(fnmatchcase(setting, pattern) for pattern in NOT_IN_THIS_VERSION)
-
-
 def explain_unknown(key: Key, siblings: list[str]) -> str:
-    name = dotted(key)
-    meant = name if is_absent(name) else _meant(key, siblings)
+    name, meant = dotted(key), _meant(key, siblings)
+    if key[0] == "env" and siblings == ["use"]:
+        return f"{name} is not a setting of the default environment, `single`. Set env.use."
     if meant is None:
         return f"{name} is not a setting. The settings here are {', '.join(siblings)}."
-    if is_absent(meant):
-        return f"{name} is not available in this version of pawl. Remove it."
     if meant == name:
         return f"{name} must be nested in a config file: `{meant.replace('.', ': {')}: ...}}`."
     return f"{name} is not a setting. Did you mean {meant}?"
@@ -100,10 +66,9 @@ def _meant(key: Key, siblings: list[str]) -> str | None:
     anywhere = [f"{section}.{name}" for section, names in sections().items() for name in names]
     if word in anywhere:
         return word
-    anywhere += [setting for setting in NOT_IN_THIS_VERSION if "=" not in setting]
     # Among equal names, such as model.name and run.name, the first wins.
     elsewhere = {setting.rpartition(".")[2]: setting for setting in reversed(anywhere)} | OTHER_TOOLS_NAMES
-    if key[0] == "rewards" or key[:2] == ("gate", "metrics"):
+    if key[0] in ("rewards", "env", "sft") or key[:2] == ("gate", "metrics"):
         elsewhere = {}
     for names, cutoff in ((here, 0.9), (elsewhere, 1.0), (here, 0.7), (elsewhere, 0.85)):
         if close := difflib.get_close_matches(word, names, n=1, cutoff=cutoff):

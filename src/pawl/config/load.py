@@ -72,7 +72,7 @@ def _plain(value: Any) -> Any:
 
 
 def _fill_empty_sections(draft: Draft) -> None:
-    for name in (*sections(), "rewards"):
+    for name in (*sections(), "env", "rewards"):
         if draft.values.get(name) is None:
             draft.values[name] = [] if name == "rewards" else {}
 

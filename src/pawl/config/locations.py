@@ -32,7 +32,7 @@ def follow(location: Key) -> tuple[Key, list[str]]:
 
 
 def sections() -> dict[str, list[str]]:
-    """The names of the settings in each top-level section."""
+    """The names of the settings in each top-level section that always has the same ones."""
     return {name: list(fields) for name, kind in _fields(Config).items() if (fields := _fields(kind))}
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pawl.config.draft import Draft, Key, dotted
 from pawl.errors import InputError
 
+CODE_IN_A_FILE = re.compile(r"(?P<file>[^\n{]+\.py):(?P<name>[\w.]*)")
 _NOT_A_HUB_NAME = re.compile(r"^[./~]|\\|/.*/|/$")
 
 
@@ -22,20 +23,23 @@ def resolve_paths(draft: Draft) -> Iterator[InputError]:
     def absolute(key: Key, text: str) -> str:
         return os.path.normpath(draft.origin(key).folder / os.path.expanduser(text))
 
-    lists = {key: draft.get(key) for key in (("rewards",), ("gate", "metrics"))}
-    entries = [(*key, index) for key, items in lists.items() if isinstance(items, list) for index in range(len(items))]
-    entry_files = [(*entry, name) for entry in entries for name in ("schema", "data")]
+    def items(*key: str) -> list[Key]:
+        return [(*key, index) for index in range(len(found))] if isinstance(found := draft.get(key), list) else []
 
-    for key, text in written(("data", "train"), ("data", "eval"), ("run", "dir"), *entry_files):
+    entries = [*items("rewards"), *items("gate", "metrics")]
+    files = [(*entry, name) for entry in entries for name in ("schema", "data")]
+    for key, text in written(("data", "train"), ("data", "eval"), ("sft", "data"), ("run", "dir"), *files):
         if "://" not in text:
             draft.put(key, absolute(key, text))
 
-    for key, text in written(*((*entry, "use") for entry in entries)):
-        file, _, function = text.rpartition(":")
-        if file.endswith(".py"):
-            draft.put(key, f"{absolute(key, file)}:{function}")
+    code = [(*entry, name) for entry in entries for name in ("use", "to_reward")]
+    code += [("env", "use"), *items("env", "tools"), *((*task, "prompt") for task in items("env", "tasks"))]
+    for key, text in written(*code):
+        if found := CODE_IN_A_FILE.fullmatch(text):
+            draft.put(key, f"{absolute(key, found['file'])}:{found['name']}")
 
-    for key, text in written(("model", "name"), ("model", "adapter")):
+    local = [(*chat, "model") for chat in (*entries, ("env", "counterpart")) if not draft.get((*chat, "url"))]
+    for key, text in written(("model", "name"), ("model", "adapter"), *local):
         if os.path.isdir(folder := absolute(key, text)):
             draft.put(key, folder)
         elif _NOT_A_HUB_NAME.search(text):

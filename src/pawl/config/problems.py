@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from pawl.config.draft import Draft, Key, dotted
-from pawl.config.hints import explain_unknown, is_absent
+from pawl.config.hints import explain_unknown
 from pawl.config.locations import follow
 from pawl.errors import InputError, did_you_mean
 
@@ -51,8 +51,6 @@ def _sentence(key: Key, errors: list[ErrorDetails]) -> str:
         if error["type"] == "value_error":
             cause = str(error["ctx"]["error"])  # one in lower case continues the sentence: "must be ..."
             return f"{name} {cause}" if cause[:1].islower() else f"{name}: {cause}"
-    if is_absent(f"{name}={value}"):
-        return f"{name}: {_shown(value)} is not available in this version of pawl. Remove it."
     expected = [_expected(error) for error in errors]
     if not all(expected):
         return f"{name}: {errors[0]['msg'].rstrip('.')}."

@@ -18,9 +18,10 @@ from pydantic import (
     field_validator,
 )
 
+from pawl.config.envs import EnvConfig, SingleEnv
 from pawl.config.guards import GuardsConfig
 from pawl.config.rewards import RewardConfig
-from pawl.config.section import Section
+from pawl.config.section import Section, Url, Variable
 
 Auto = Literal["auto"]
 LossType = Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo"]
@@ -45,6 +46,8 @@ class ModelConfig(Section):
     """`auto`, `cuda`, `cuda:N`, `mps` or `cpu`."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` is the fastest that the hardware computes natively. Adapters are always trained in float32."""
+    quantize: Literal["4bit", "8bit"] | None = None
+    """Hold the frozen base in fewer bits, through `bitsandbytes`."""
     init_kwargs: dict[str, Any] = {}
     """Passed to `from_pretrained`."""
 
@@ -105,11 +108,6 @@ class DataConfig(Section):
         return prompt
 
 
-class EnvConfig(Section):
-    use: Literal["single"] = "single"
-    """`single` asks for one answer to each prompt."""
-
-
 class LoraConfig(Section):
     r: PositiveInt = 16
     """The rank."""
@@ -144,12 +142,29 @@ class SamplingConfig(Section):
     """Above 1, discourages tokens that are already in the prompt or the answer."""
     stop: list[str] = []
     """Strings that end an answer. The string stays in the answer."""
-    engine: Literal["builtin"] = "builtin"
+    engine: Literal["builtin", "vllm-server", "vllm-colocate"] = "builtin"
     """What samples the answers."""
+    urls: list[Url] = Field([], validate_default=True)
+    """For `vllm-server`: the servers. They must see the run folder at the same path."""
+    api_key_env: Variable | None = None
+    """For `vllm-server`: the environment variable that holds the servers' key."""
+    timeout: PositiveFloat = 600
+    """For `vllm-server`: seconds for one request."""
+    retries: NonNegativeInt = 5
+    """For `vllm-server`: further tries, with growing pauses, once no server answers."""
+    gpu_memory_utilization: float = Field(0.3, gt=0, le=1)
+    """For `vllm-colocate`: its share of the device's memory."""
     max_batch_size: PositiveInt | Auto = "auto"
     """Answers decoded at once."""
     cache_tokens: PositiveInt | Auto = "auto"
     """The most tokens that the key-value cache holds. Answers wait until there is room for them."""
+
+    @field_validator("urls", mode="before")
+    @classmethod
+    def _given_for_servers(cls, urls: Any, info: ValidationInfo) -> Any:
+        if info.data.get("engine") == "vllm-server" and not urls:
+            raise ValueError('is needed for vllm-server, as in urls: ["http://127.0.0.1:8000"].')
+        return [urls] if isinstance(urls, str) else urls
 
     @field_validator("num_generations")
     @classmethod
@@ -181,13 +196,11 @@ class SamplingConfig(Section):
         return strings
 
 
-class TrainConfig(Section):
+class OptimizerSettings(Section):
     max_steps: PositiveInt | None = None
-    """A step samples one batch of prompts and learns from it. Overrides `num_train_epochs`."""
+    """A step learns from one batch. Overrides `num_train_epochs`."""
     num_train_epochs: PositiveFloat = 1.0
     """Passes over the training rows."""
-    prompts_per_step: PositiveInt = 8
-    """Groups in a batch."""
     learning_rate: PositiveFloat = 2e-5
     """AdamW's peak learning rate."""
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
@@ -200,6 +213,24 @@ class TrainConfig(Section):
     """AdamW's weight decay."""
     max_grad_norm: NonNegativeFloat = 1.0
     """The gradient is clipped to this norm; 0 for no clipping."""
+
+
+class SftConfig(OptimizerSettings):
+    data: str
+    """Rows with a prompt and a `completion`, or whole conversations, in any format that `data.train` takes."""
+    completion: str | None = None
+    """A template for the answer. Default: the `completion` column."""
+    learning_rate: PositiveFloat = 2e-4
+    """AdamW's peak learning rate."""
+    rows_per_step: PositiveInt = 16
+    """Rows in a batch."""
+    max_length: PositiveInt | None = None
+    """Rows with more tokens are dropped, and counted. Default: the model's context."""
+
+
+class TrainConfig(OptimizerSettings):
+    prompts_per_step: PositiveInt = 8
+    """Groups in a batch."""
     loss_type: LossType = "dapo"
     """The objective, and how its terms are averaged."""
     epsilon: PositiveFloat = 0.2
@@ -218,12 +249,24 @@ class TrainConfig(Section):
     """How many times a step may draw fresh prompts in place of groups whose rewards all tied."""
     max_tied_steps: NonNegativeInt = 20
     """Stop after this many steps in a row with nothing to learn from; 0 to go on."""
+    max_unscored: float = Field(0.5, ge=0, le=1)
+    """Stop, with a checkpoint, if more than this share of the last three steps' episodes could not be scored."""
+    max_staleness: NonNegativeInt = 0
+    """How many steps sampling may run ahead of training."""
+    max_inflight: PositiveInt | None = None
+    """Groups under way at once. Default: as many as can be trained on before they are too stale."""
+    score_centering: bool = False
+    """In place of the clip, weight each token by its importance ratio and take out the drift that this causes."""
     max_logprob_gap: PositiveFloat | Auto = "auto"
-    """Stop if sampler and trainer differ by more than this a token. `auto` is 0.01 in float32, else 0.25."""
+    """Stop if sampler and trainer differ by more than this a token. `auto` allows for dtype and quantisation."""
     token_budget: PositiveInt | Auto = "auto"
     """Tokens in one packed forward pass. It changes memory, never the result."""
     gradient_checkpointing: bool | Auto = "auto"
     """Recompute activations in the backward pass. `auto` does so for a pack that would not fit otherwise."""
+    shard_base: bool = False
+    """With several processes, give each a part of the base (FSDP2). It needs `sampling.engine: vllm-server`."""
+    audit: bool = True
+    """Try junk answers on the rewards before the first step, and warn if they pay."""
     seed: NonNegativeInt = 0
     """Decides the order of rows, the adapter's starting values and every draw."""
 
@@ -275,16 +318,28 @@ class RunConfig(Section):
     """Show sample answers in the terminal. `rollouts.jsonl` has them all."""
     merge: bool = True
     """Write the merged model to `model/`."""
+    report_to: list[Literal["wandb", "tensorboard"]] = []
+    """Trackers that get the metrics and sample answers."""
+    push_to_hub: str | None = None
+    """`owner/name`. The result goes there, unless the gate refuses it: the merged model, or else the adapter."""
+    hub_private: bool = True
+    """Whether a repository that the push creates is private."""
+
+    @field_validator("report_to", mode="before")
+    @classmethod
+    def _one_or_several(cls, trackers: Any) -> Any:
+        return [] if trackers in (None, "none") else [trackers] if isinstance(trackers, str) else trackers
 
 
 class Config(Section):
     model: ModelConfig
     data: DataConfig = DataConfig()
-    env: EnvConfig = EnvConfig()
+    env: EnvConfig = SingleEnv()
     rewards: list[RewardConfig] = []
     lora: LoraConfig = LoraConfig()
     sampling: SamplingConfig = SamplingConfig()
     train: TrainConfig = TrainConfig()
+    sft: SftConfig | None = None
     gate: GateConfig = GateConfig()
     run: RunConfig = RunConfig()
 
@@ -292,3 +347,8 @@ class Config(Section):
     def run_dir(self) -> Path:
         assert self.run.dir is not None, "load_config fills it in"
         return self.run.dir
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        """What every template can use beside the row's columns."""
+        return {"max_turns": self.env.max_turns}

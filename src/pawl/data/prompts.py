@@ -1,7 +1,9 @@
 """From a row's columns to its prompt."""
 
+import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from jinja2 import StrictUndefined, TemplateSyntaxError, UndefinedError, meta
@@ -9,7 +11,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pawl.data.messages import as_prompt
 from pawl.data.records import find_column, missing_column
-from pawl.episode import Message, Row
+from pawl.episode import Message, Row, Tools
 from pawl.errors import InputError
 
 PROMPT_COLUMNS = ("prompt", "messages", "conversations")
@@ -31,8 +33,9 @@ _JINJA.globals.clear()  # so that `range` or `dict` can be a column
 class RowTemplate:
     """One Jinja template over a row. The row's own text is printed, never evaluated."""
 
-    def __init__(self, source: str, setting: str) -> None:
-        self._setting = setting
+    def __init__(self, source: str, setting: str, constants: Mapping[str, Any] = {}) -> None:
+        """`constants` are there for every row, unless it has a column of the same name."""
+        self._setting, self._constants = setting, constants
         try:
             self._template = _JINJA.from_string(source)
             self.variables = meta.find_undeclared_variables(_JINJA.parse(source))
@@ -50,7 +53,7 @@ class RowTemplate:
                 )
         known = {name: values[column] for name in self.variables if (column := find_column(values, name))}
         try:
-            return self._template.render(known)
+            return self._template.render({**self._constants, **known})
         except Exception as error:  # a template can divide by zero, index past an end, and so on
             missing = [name for name in self.variables - known.keys() if f"'{name}'" in str(error)]
             if missing and isinstance(error, UndefinedError):
@@ -58,15 +61,33 @@ class RowTemplate:
             raise InputError(f"{self._setting} cannot be filled in from this row: {error}.", place) from None
 
 
+@dataclass(frozen=True)
+class Templating:
+    """What an environment changes about how rows become prompts."""
+
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    needs_prompt: bool = True
+    """If false, the environment can supply the opening."""
+    also_posed_by: Collection[str] | None = ()
+    """The columns that shape the problem without being in the prompt. None for all of them."""
+    tools: Tools = ()
+
+
 class Templates:
     """The settings `data.prompt` and `data.system`, compiled."""
 
-    def __init__(self, prompt: str | Sequence[Mapping[str, str]] | None = None, system: str | None = None) -> None:
-        self._is_text = isinstance(prompt, str)
+    def __init__(
+        self,
+        prompt: str | Sequence[Mapping[str, str]] | None = None,
+        system: str | None = None,
+        templating: Templating | None = None,
+    ) -> None:
+        self._is_text, self._templating = isinstance(prompt, str), templating or Templating()
+        constants = self._templating.constants
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt or []
-        self._turns = [(turn["role"], RowTemplate(turn["content"], "data.prompt")) for turn in turns]
-        self._system = RowTemplate(system or "", "data.system")
-        self.variables: set[str] = self._system.variables.union(*(turn.variables for _, turn in self._turns))
+        self._turns = [(turn["role"], RowTemplate(turn["content"], "data.prompt", constants)) for turn in turns]
+        self._system = RowTemplate(system or "", "data.system", constants)
+        self.variables = self._system.variables.union(*(turn.variables for _, turn in self._turns)) - constants.keys()
         """The columns that the templates use."""
 
     @property
@@ -75,20 +96,30 @@ class Templates:
         return self.variables if self._turns else self.variables.union(PROMPT_COLUMNS)
 
     def apply(self, values: Mapping[str, Any], place: str) -> Row:
-        prompt = self._render(values, place) if self._turns else _from_column(values, place)
+        has_prompt = self._turns or self._templating.needs_prompt or any(find_column(values, c) for c in PROMPT_COLUMNS)
+        prompt = self._render(values, place) if self._turns else _from_column(values, place) if has_prompt else []
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if (system := self._system.render(values, place)).strip():
             has_own = bool(messages) and messages[0]["role"] == "system"
             messages = [{"role": "system", "content": system}, *(messages[1:] if has_own else messages)]
-        _check(messages, place)
-        return Row(values, place, tuple(messages), is_text=isinstance(prompt, str))
+        if has_prompt:
+            _check(messages, place)
+        hidden = self._hidden(values)
+        identity = json.dumps([messages, hidden], sort_keys=True, default=str) if hidden else None
+        is_text = isinstance(prompt, str) or not has_prompt
+        return Row(values, place, tuple(messages), is_text, self._templating.tools, identity)
 
     def inputs(self, row: Row) -> list[Any]:
         """What the row itself puts into its prompt. Rewording a template does not change this."""
         used = [row.values[column] for name in sorted(self.variables) if (column := find_column(row.values, name))]
+        used += self._hidden(row.values)
         if self._turns:
             return used
         return used + [message["content"] for message in row.messages if message["role"] != "system"]
+
+    def _hidden(self, values: Mapping[str, Any]) -> list[Any]:
+        names = values if self._templating.also_posed_by is None else self._templating.also_posed_by
+        return [values[column] for name in sorted(names) if (column := find_column(values, name))]
 
     def _render(self, values: Mapping[str, Any], place: str) -> str | list[Message]:
         turns = [{"role": role, "content": turn.render(values, place)} for role, turn in self._turns]

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pawl.config.settings import DataConfig
-from pawl.data.prompts import Templates
+from pawl.data.prompts import Templates, Templating
 from pawl.data.readers import read_records
 from pawl.data.records import find_column, missing_column
 from pawl.episode import Row
@@ -36,6 +36,10 @@ class Splits:
     confirm: tuple[Row, ...]
     suites: Mapping[str, tuple[Row, ...]] = field(default_factory=dict)
     """The rows that gate metrics bring with them, by their source. They are held out too."""
+
+    @property
+    def rows(self) -> list[Row]:
+        return [*self.train, *self.watch, *self.confirm, *(row for suite in self.suites.values() for row in suite)]
 
     def hashes(self) -> dict[str, str]:
         """For each split, a hash of its rows' values in order. Where the file lies does not matter."""
@@ -60,22 +64,23 @@ def load_splits(
     rows: Iterable[Any] | None = None,
     eval_rows: Iterable[Any] | None = None,
     suites: Iterable[str] = (),
+    templating: Templating | None = None,
 ) -> Splits:
     """`rows` and `eval_rows` stand in for `data.train` and `data.eval`. `watch` asks for the default watch rows."""
     source, eval_source = data.train if rows is None else rows, data.eval if eval_rows is None else eval_rows
     if source is None:
         raise InputError("There are no prompts. Set data.train to a file or to hf://owner/name.")
-    pool = _load(source, "rows", data.split, data)
+    pool = _load(source, "rows", data.split, data, templating)
 
     if eval_source is None or data.eval_size == 0:
         confirm, pool = _hold_out(pool, "eval_size", data.eval_size, CONFIRM_ROWS, len(pool) // 2)
         pool = _without_leaks(pool, confirm)
     else:
-        confirm = _load(eval_source, "eval_rows", data.eval_split, data)
+        confirm = _load(eval_source, "eval_rows", data.eval_split, data, templating)
         pool = _without_leaks(pool, confirm)
         confirm, _ = _take(confirm, data.eval_size or len(confirm), len(confirm))
 
-    loaded = {suite: _load_suite(suite, data) for suite in dict.fromkeys(suites)}
+    loaded = {suite: _load_suite(suite, data, templating) for suite in dict.fromkeys(suites)}
     pool = _without_leaks(pool, [ranked for suite in loaded.values() for ranked in suite])
 
     watch_size = data.watch_size if watch else data.watch_size or 0
@@ -86,25 +91,27 @@ def load_splits(
 
 def prompt_key(row: Row) -> bytes:
     """Equal for rows that ask the same thing."""
-    return _key(message["content"] for message in row.messages)
+    return _key([row.identity] if row.identity else (message["content"] for message in row.messages))
 
 
 def _rows(pool: list[_Ranked]) -> tuple[Row, ...]:
     return tuple(ranked.row for ranked in pool)
 
 
-def _load_suite(source: str, data: DataConfig) -> list[_Ranked]:
+def _load_suite(source: str, data: DataConfig, templating: Templating | None) -> list[_Ranked]:
     """A suite may be on another task. If it lacks the columns of the run's templates, its prompts stand as written."""
     own = data.model_copy(update={"subset": None, "revision": None, "split_by": None})
-    needed = Templates(data.prompt, data.system).variables
+    needed = Templates(data.prompt, data.system, templating).variables
     first = read_records(source, columns=needed | {"prompt"}, split=data.eval_split)[0]
     if not all(find_column(first.values, column) for column in needed):
         own = own.model_copy(update={"prompt": None, "system": None})
-    return _load(source, source, data.eval_split, own)
+    return _load(source, source, data.eval_split, own, templating)
 
 
-def _load(source: Iterable[Any], name: str, split: str, data: DataConfig) -> list[_Ranked]:
-    templates = Templates(data.prompt, data.system)
+def _load(
+    source: Iterable[Any], name: str, split: str, data: DataConfig, templating: Templating | None
+) -> list[_Ranked]:
+    templates = Templates(data.prompt, data.system, templating)
     records = read_records(
         source, columns=templates.columns, name=name, subset=data.subset, split=split, revision=data.revision
     )

@@ -1,10 +1,10 @@
 """One prompt, one answer."""
 
-from pawl.envs.env import Step
+from pawl.envs.env import Env, Step
 from pawl.episode import Message, Row
 
 
-class Single:
+class Single(Env):
     async def reset(self, row: Row) -> tuple[Message, ...]:
         return row.messages
 

@@ -13,6 +13,7 @@ from pawl.model.sizing import Footprint
 from pawl.verdict.power import smallest_detectable_gain
 
 ROWS_COUNTED = 2000
+_OPENED_BY_THE_ENVIRONMENT = {"role": "user", "content": "(what the environment opens with)"}
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,11 @@ def check(
             job.require_held_out_rows("; or set gate.enabled: false")
     blueprint, train = job.blueprint, job.splits.train
     renderer, limit = blueprint.prompter.renderer, blueprint.prompter.limit
-    lengths = [len(renderer.encode(row.messages)) for row in train[:: -(-len(train) // ROWS_COUNTED)]]
+    lengths = [blueprint.prompter.length(row) for row in train[:: -(-len(train) // ROWS_COUNTED)]]
     parameters = sum(tensor.numel() for tensor in tensors(starting_adapter(job)))
     footprint = Footprint.of(blueprint.skeleton, blueprint.device, blueprint.dtype)
+    opening = train[0].messages + (() if train[0].has_prompt else (_OPENED_BY_THE_ENVIRONMENT,))
+    beside = sum(Footprint.of(other.skeleton, other.device, other.dtype).weights for other in job.frozen.local.values())
     is_fast = is_tested(blueprint.skeleton)
     return Findings(
         config=job.config.model_dump(mode="json", by_alias=True),
@@ -67,7 +70,7 @@ def check(
         steps=job.total_steps,
         rewards=job.scorer.names,
         metrics=[measure.name for measure in job.confirm.measures],
-        first_prompt=renderer.tokenizer.decode(blueprint.prompter.encode(train[0].messages)),
+        first_prompt=renderer.tokenizer.decode(blueprint.prompter.encode(opening, train[0].tools)),
         prompt_tokens={
             "min": min(lengths),
             "median": median_low(lengths),
@@ -80,7 +83,7 @@ def check(
         dtype=hardware.dtype_name(blueprint.dtype),
         path="fast" if is_fast else "plain",
         trainable_parameters=parameters,
-        memory_gb=_peak_memory(job, footprint, parameters, min(max(lengths), limit), is_fast) / 1e9,
+        memory_gb=(_peak_memory(job, footprint, parameters, min(max(lengths), limit), is_fast) + beside) / 1e9,
         device_memory_gb=footprint.memory / 1e9,
         smallest_detectable_gain=smallest_detectable_gain(len(job.confirm.measures[0].prompts), job.config.gate.alpha),
     )
@@ -88,7 +91,9 @@ def check(
 
 def _peak_memory(job: Job, footprint: Footprint, parameters: int, prompt: int, shares_prefixes: bool) -> int:
     sampling, train = job.config.sampling, job.config.train
-    episode = prompt + sampling.max_completion_length
+    # The environment is taken to say as much as the policy may.
+    said = (2 * job.config.env.max_turns - 1) * sampling.max_completion_length
+    episode = min(prompt + said, job.blueprint.prompter.context)
     group = sampling.num_generations * episode - (sampling.num_generations - 1) * prompt * shares_prefixes
     batch = train.prompts_per_step * group
     budget = footprint.token_budget if train.token_budget == "auto" else train.token_budget

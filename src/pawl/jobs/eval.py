@@ -1,17 +1,16 @@
 """`pawl eval`: one model's held-out scores, with intervals."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from pawl import threads
 from pawl.errors import RunError
-from pawl.jobs.exam import Exam, Sheet
-from pawl.jobs.gate import contestant, leak_into
-from pawl.jobs.job import ConfigSource, Rewards, Rows, open_job
-from pawl.jobs.stage import Blueprint, open_stage
+from pawl.jobs.exam import Measure, Sheet, Sitter
+from pawl.jobs.gate import contestant, entered, leak_into
+from pawl.jobs.job import ConfigSource, Job, Rewards, Rows, open_job
 from pawl.verdict.bounds import estimate
 
 log = logging.getLogger(__name__)
@@ -34,6 +33,8 @@ class Evaluation:
     rows: int
     confidence: float
     metrics: Mapping[str, Score]
+    types: Mapping[str, Score]
+    """The first metric, by `gate.by` or by task."""
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -54,17 +55,34 @@ def eval(
         if model and (leak := leak_into(job.confirm, model)):
             log.warning("%s Its scores flatter it.", leak)
         log.info("Scoring %s on %s held-out rows.", model or "the config's model", f"{len(job.confirm.rows):,}")
-        sheet = threads.run(_sit(job.confirm, *contestant(job, model)))
-    alpha, results = job.config.gate.alpha, {}
+        sheet = threads.run(_sit(job, model))
+    alpha, (deciding, *_) = job.config.gate.alpha, job.confirm.measures
     for measure, scores in sheet.scores.items():
-        if not (known := [score for score in scores if score is not None]):
+        if all(score is None for score in scores):
             raise RunError(f"{measure.name} scored none of the {len(scores)} rows. Check what it returns or raises.")
-        interval = asdict(estimate(known, measure.range, alpha))
-        results[measure.name] = Score(**interval, rows=len(known), unscored=len(scores) - len(known))
-    return Evaluation(len(job.confirm.rows), 1 - alpha, results)
+
+    def summary(scores: Sequence[float | None], measure: Measure) -> Score:
+        known = [score for score in scores if score is not None]
+        return Score(
+            **asdict(estimate(known, measure.range, alpha)), rows=len(known), unscored=len(scores) - len(known)
+        )
+
+    types = job.confirm.types(sheet.scores[deciding]).items()
+    return Evaluation(
+        len(job.confirm.rows),
+        1 - alpha,
+        {measure.name: summary(sheet.scores[measure], measure) for measure in job.confirm.measures},
+        {kind: summary(scores, deciding) for kind, scores in types if any(score is not None for score in scores)},
+    )
 
 
-async def _sit(exam: Exam, blueprint: Blueprint, adapter: str | Path | None) -> Sheet:
-    async with open_stage(blueprint) as stage:
-        await stage.sampler.update("examined", await stage.read_adapter(adapter))
-        return await exam.sit(stage, "examined", exam.measures)
+async def _sit(job: Job, model: str | Path | None) -> Sheet:
+    """A judge that ranks needs a rival, which is the model that the config names."""
+    exam, contestants = job.confirm, {"examined": contestant(job, model)}
+    if any(measure.scorer.compares for measure in exam.measures):
+        contestants["rival"] = contestant(job, None)
+    async with entered(job, contestants) as entrants:
+        for entrant in entrants:
+            await entrant.stage.sampler.update(entrant.who, entrant.adapter)
+        sheets = await exam.sit([Sitter(entrant.stage, entrant.who) for entrant in entrants], exam.measures)
+        return (await exam.compared(sheets[-1], sheets[0], exam.measures))[1]

@@ -1,23 +1,30 @@
 """Measuring a model on rows that it was not trained on. `eval`, the gate and the watch during training share this."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
 
-from pawl.config.rewards import Range, RewardConfig
+from pawl.config.rewards import RewardConfig
+from pawl.config.scoring import Range
 from pawl.config.settings import Config
 from pawl.data.records import find_column, missing_column
 from pawl.data.splits import prompt_key
-from pawl.episode import Group, Row
+from pawl.envs.env import World
+from pawl.episode import Group, Message, Row
 from pawl.errors import InputError
 from pawl.jobs.stage import Stage
 from pawl.rewards.calls import TrainerState
+from pawl.rewards.grading import Occasion
 from pawl.rewards.routing import applies
 from pawl.rewards.scorer import Scorer
-from pawl.rollout.player import all_of
-from pawl.rollout.seeds import derive_seed
+from pawl.rollout.player import Player, play_together
+from pawl.seeds import derive_seed
+from pawl.threads import all_of
 from pawl.verdict.evidence import Answer, Exchange, Metric, Training
+
+_OPEN_EPISODES = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,11 +48,20 @@ class Measure:
 
 @dataclass(frozen=True)
 class Sheet:
-    """One model's results, with an entry for each distinct prompt."""
+    """One model's results."""
 
-    groups: Sequence[Group]
-    """Its answers to the held-out prompts."""
+    groups: Mapping[int, Group]
+    """Its answers, by the `id` of their row."""
     scores: Mapping[Measure, Sequence[float | None]]
+    """For each distinct prompt. A measure that compares models has none until `Exam.compared`."""
+
+
+@dataclass(frozen=True)
+class Sitter:
+    """A model that takes an exam: the adapter in `slot`."""
+
+    stage: Stage
+    slot: str
 
 
 def measures_for(
@@ -72,40 +88,84 @@ def measures_for(
 
 
 class Exam:
-    def __init__(self, config: Config, training: Measure, independent: Sequence[Measure], steps: int) -> None:
-        self.settings, self.rows, self.training = config.gate, training.rows, training
+    def __init__(
+        self, config: Config, world: World, training: Measure, independent: Sequence[Measure], steps: int
+    ) -> None:
+        self.settings, self.world, self.rows, self.training = config.gate, world, training.rows, training
+        self._limits = config.env
         self.measures = list(independent) or [training]
         """The first decides."""
         self._seed = derive_seed(config.train.seed, "exam")  # the same for every model, which pairs their draws
         # A reward that changes over the run scores every model as it would at the end.
-        self._state = TrainerState(steps, steps, config.train.num_train_epochs, config.train.num_train_epochs)
-        self._types = [self._type_of(rows[0]) for rows in self.measures[0].prompts] if config.gate.by else None
+        epochs = config.train.num_train_epochs
+        self._occasion = Occasion(TrainerState(steps, steps, epochs, epochs), both_orders=True)
+        firsts = [rows[0] for rows in self.measures[0].prompts]
+        has_types = config.gate.by or len({row.task for row in firsts}) > 1
+        self._types = [self._type_of(row) for row in firsts] if has_types else None
         columns = (getattr(spec, "reference_column", None) for spec in (*config.gate.metrics, *config.rewards))
         self._reference_columns = [*filter(None, columns), "answer"]
 
-    async def sit(self, stage: Stage, slot: str, measures: Sequence[Measure] | None = None) -> Sheet:
-        """Each row is answered once, however many measures score it. Default: all of them, and the training reward."""
+    async def sit(self, sitters: Sequence[Sitter], measures: Sequence[Measure] | None = None) -> list[Sheet]:
+        """Each row is answered once, however many measures score it. Default: all of them, and the training reward.
+
+        Where a problem cannot be posed twice, only the sheets of one sitting can be compared.
+        """
         measures = list(dict.fromkeys(measures or [*self.measures, self.training]))
-        decoding = stage.blueprint.prompter.serving(self.settings.temperature)
-        player = stage.player(slot, decoding, self.settings.samples_per_prompt, self._seed)
+        players = [self._player(sitter) for sitter in sitters]
         rows = {id(row): row for source in (self.rows, *(measure.rows for measure in measures)) for row in source}
-
-        async def answer(draw: int, row: Row) -> tuple[Group, dict[Measure, float | None]]:
-            group = await player.play(row, draw)
-            mine = [measure for measure in measures if id(row) in members[measure]]
-            return group, dict(
-                zip(mine, await all_of(_score(measure, group, self._state) for measure in mine), strict=True)
-            )
-
-        members = {measure: set(map(id, measure.rows)) for measure in measures}
-        results = dict(zip(rows, await all_of(answer(*entry) for entry in enumerate(rows.values())), strict=True))
-        return Sheet(
-            groups=[results[id(alike[0])][0] for alike in self.training.prompts],
-            scores={
-                measure: [_mean([results[id(row)][1][measure] for row in alike]) for alike in measure.prompts]
-                for measure in measures
-            },
+        members = {measure: set(map(id, measure.rows)) for measure in measures if not measure.scorer.compares}
+        # Conversations hold their cache until they end, so they must not all be begun at once.
+        places = asyncio.Semaphore(
+            len(rows) if self._limits.max_turns == 1 else -(-_OPEN_EPISODES // players[0].group_size)
         )
+
+        async def marked(row: Row, group: Group) -> tuple[Group, dict[Measure, float | None]]:
+            mine = [measure for measure, ids in members.items() if id(row) in ids]
+            rewards = await all_of(self._rewards(measure, group) for measure in mine)
+            return group, dict(zip(mine, map(_mean, rewards), strict=True))
+
+        async def answer(draw: int, row: Row) -> list[tuple[Group, dict[Measure, float | None]]]:
+            async with places:
+                groups = await play_together(players, row, draw)
+            return await all_of(marked(row, group) for group in groups)
+
+        results = dict(zip(rows, await all_of(answer(*entry) for entry in enumerate(rows.values())), strict=True))
+        return [
+            Sheet(
+                {key: result[index][0] for key, result in results.items()},
+                {m: [_mean([results[id(row)][index][1][m] for row in alike]) for alike in m.prompts] for m in members},
+            )
+            for index in range(len(players))
+        ]
+
+    async def compared(
+        self, before: Sheet, after: Sheet, measures: Sequence[Measure] | None = None
+    ) -> tuple[Sheet, Sheet]:
+        """Both sheets with the scores of the measures that rank one model's answer against the other's."""
+
+        async def duel(measure: Measure, alike: Sequence[Row]) -> list[list[float | None]]:
+            sides = [(before.groups[id(row)], after.groups[id(row)]) for row in alike]
+            pairs = [
+                replace(old, episodes=pair)
+                for old, new in sides
+                for pair in zip(old.episodes, new.episodes, strict=True)
+            ]
+            return await all_of(self._rewards(measure, pair) for pair in pairs)
+
+        scores = dict(before.scores), dict(after.scores)
+        for measure in dict.fromkeys(measures or [*self.measures, self.training]):
+            if measure.scorer.compares:
+                duels = await all_of(duel(measure, alike) for alike in measure.prompts)
+                for side in (0, 1):
+                    scores[side][measure] = [_mean([pair[side] for pair in pairs]) for pairs in duels]
+        return Sheet(before.groups, scores[0]), Sheet(after.groups, scores[1])
+
+    def types(self, scores: Sequence[float | None]) -> dict[str, list[float | None]]:
+        """The deciding metric's scores, by `gate.by` or by task."""
+        by_type: dict[str, list[float | None]] = {}
+        for kind, score in zip(self._types or (), scores, strict=False):
+            by_type.setdefault(kind, []).append(score)
+        return by_type
 
     def metrics(self, before: Sheet, after: Sheet) -> list[Metric]:
         first, *others = (self._metric(measure, before, after) for measure in self.measures)
@@ -116,8 +176,10 @@ class Exam:
         if self.training in self.measures:
             return None
         exchanges = [
-            Exchange(old.row.place, old.row.messages[-1]["content"], old.episodes[0].answer, new.episodes[0].answer)
-            for old, new in zip(before.groups, after.groups, strict=True)
+            Exchange(
+                old.row.place, _last_words(old.episodes[0].opening), old.episodes[0].answer, new.episodes[0].answer
+            )
+            for old, new in zip(self._held_out(before), self._held_out(after), strict=True)
         ]
         return Training(self._metric(self.training, before, after), exchanges)
 
@@ -128,12 +190,28 @@ class Exam:
             Answer(
                 text=group.episodes[0].answer,
                 tokens=group.episodes[0].sampled_tokens,
-                truncated=group.episodes[0].stop_reason == "length",
+                truncated=group.episodes[0].is_truncated,
                 unscored=any(scores[index] is None for scores in columns),
                 reference=self._reference_of(group.row),
             )
-            for index, group in enumerate(sheet.groups)
+            for index, group in enumerate(self._held_out(sheet))
         ]
+
+    def _player(self, sitter: Sitter) -> Player:
+        sampler, prompter, settings = sitter.stage.sampler, sitter.stage.blueprint.prompter, self.settings
+        decoding, size = prompter.serving(settings.temperature), settings.samples_per_prompt
+        return Player(sampler, prompter, self.world, self._limits, sitter.slot, decoding, size, self._seed)
+
+    async def _rewards(self, measure: Measure, group: Group) -> list[float | None]:
+        """An unscored row costs a model dearly at the gate, so it gets a second try."""
+        for attempt in range(2):
+            scored = await measure.scorer.score(group, replace(self._occasion, attempt=attempt))
+            if None not in (rewards := [episode.reward for episode in scored.episodes]):
+                break
+        return rewards
+
+    def _held_out(self, sheet: Sheet) -> list[Group]:
+        return [sheet.groups[id(alike[0])] for alike in self.training.prompts]
 
     def _metric(self, measure: Measure, before: Sheet, after: Sheet) -> Metric:
         own_rows = not self._is_on_held_out_rows(measure)
@@ -144,7 +222,8 @@ class Exam:
         return list(map(id, measure.rows)) == list(map(id, self.rows))
 
     def _type_of(self, row: Row) -> str:
-        assert self.settings.by is not None
+        if self.settings.by is None:
+            return str(row.task)
         if (column := find_column(row.values, self.settings.by)) is None:
             raise missing_column("gate.by", self.settings.by, row.values, row.place)
         return str(row.values[column])
@@ -154,13 +233,8 @@ class Exam:
         return next((str(value) for value in found if value is not None), None)
 
 
-async def _score(measure: Measure, group: Group, state: TrainerState) -> float | None:
-    """An unscored row costs a model dearly at the gate, so it gets a second try."""
-    for _ in range(2):
-        scored = await measure.scorer.score(group, state)
-        if (score := _mean([episode.reward for episode in scored.episodes])) is not None:
-            return score
-    return None
+def _last_words(messages: Sequence[Message]) -> str:
+    return messages[-1]["content"] if messages else ""
 
 
 def _mean(scores: Sequence[float | None]) -> float | None:

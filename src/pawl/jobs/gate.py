@@ -1,17 +1,20 @@
 """`pawl gate`: is the candidate better than the incumbent, on rows that neither was trained on?"""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from pawl import threads
 from pawl.config.settings import ModelConfig
 from pawl.errors import InputError
-from pawl.jobs.exam import Exam, Sheet
+from pawl.jobs.blueprint import Blueprint
+from pawl.jobs.exam import Exam, Sheet, Sitter
 from pawl.jobs.job import ConfigSource, Job, Rewards, Rows, open_job
-from pawl.jobs.stage import Blueprint, Stage, open_stage
-from pawl.model.lora import Adapter
+from pawl.jobs.stage import Stage, open_stage
+from pawl.model.lora import Adapter, highest_rank
 from pawl.model.ordinary_text import ordinary_text_likelihood
 from pawl.runs.history import trained_on
 from pawl.runs.saved_model import find_model
@@ -31,6 +34,17 @@ class Evidence:
     text_tokens: int
 
 
+@dataclass(frozen=True)
+class Entrant:
+    who: str
+    stage: Stage
+    adapter: Adapter
+
+
+Contestant = tuple[Blueprint, str | Path | None]
+"""Weights, and the adapter over them."""
+
+
 def gate(
     config: ConfigSource,
     *overrides: str,
@@ -46,34 +60,42 @@ def gate(
         job.require_held_out_rows()
         if leak := leak_into(job.confirm, candidate):
             raise InputError(f"{leak} Gate it on rows that it has not seen: set data.eval.")
-        contestants = [contestant(job, incumbent), contestant(job, candidate)]
-        before, after = threads.run(_examine_all(job.confirm, contestants))
-        return judge(job.confirm, before, after, job.config.gate.alpha)
+        return threads.run(_gate(job, [contestant(job, incumbent), contestant(job, candidate)]))
 
 
-async def examine(stage: Stage, exam: Exam, adapter: Adapter, who: str) -> Evidence:
-    log.info("Scoring %s on %s held-out rows.", who, f"{len(exam.rows):,}")
-    await stage.sampler.update("examined", adapter)
-    sheet = await exam.sit(stage, "examined")
-    if exam.settings.guards.general_ability is None:
-        return Evidence(sheet, 0.0, 1)
-    renderer = stage.blueprint.prompter.renderer
-    return Evidence(sheet, *await stage.worker(ordinary_text_likelihood, stage.policy, adapter, renderer.tokenizer))
+async def examine(exam: Exam, entrants: Sequence[Entrant]) -> list[Evidence]:
+    if len(entrants) > 1 and exam.world.is_repeatable:  # one adapter at a time makes for wider batches
+        return [evidence for entrant in entrants for evidence in await examine(exam, [entrant])]
+    log.info("Scoring %s on %s held-out rows.", " and ".join(e.who for e in entrants), f"{len(exam.rows):,}")
+    sitters = [Sitter(entrant.stage, f"examined-{index}") for index, entrant in enumerate(entrants)]
+    for sitter, entrant in zip(sitters, entrants, strict=True):
+        await sitter.stage.sampler.update(sitter.slot, entrant.adapter)
+
+    async def with_text(entrant: Entrant, sheet: Sheet) -> Evidence:
+        if exam.settings.guards.general_ability is None:
+            return Evidence(sheet, 0.0, 1)
+        stage, tokenizer = entrant.stage, entrant.stage.blueprint.prompter.renderer.tokenizer
+        return Evidence(sheet, *await stage.worker(ordinary_text_likelihood, stage.policy, entrant.adapter, tokenizer))
+
+    return [await with_text(*pair) for pair in zip(entrants, await exam.sit(sitters), strict=True)]
 
 
-def judge(exam: Exam, before: Evidence, after: Evidence, alpha: float) -> Verdict:
+async def judge(exam: Exam, before: Evidence, after: Evidence, alpha: float) -> Verdict:
     # Both over the incumbent's count, as two models may cut the same text into different tokens.
     text = before.text_logprob / before.text_tokens, after.text_logprob / before.text_tokens
+    old, new = await exam.compared(before.sheet, after.sheet)
     verdict = decide(
-        exam.metrics(before.sheet, after.sheet),
-        run_guards(exam.answers(before.sheet), exam.answers(after.sheet), exam.settings.guards, text),
+        exam.metrics(old, new),
+        run_guards(exam.answers(old), exam.answers(new), exam.settings.guards, text),
         alpha=alpha,
         min_gain=exam.settings.min_gain,
-        training=exam.training_evidence(before.sheet, after.sheet),
+        training=exam.training_evidence(old, new),
     )
     notes = list(verdict.notes)
     if (rows := len(exam.measures[0].rows)) > (prompts := len(exam.measures[0].prompts)):
         notes.append(f"The {rows:,} rows hold {prompts:,} distinct prompts, and each counts once.")
+    if not exam.world.is_repeatable:
+        notes.append("The server takes no seed, so these problems are fresh resets, and may repeat some from training.")
     if exam.training in exam.measures:
         notes.append("The only metric is the training reward, which cannot reveal reward hacking: see gate.metrics.")
     return replace(verdict, notes=tuple(notes))
@@ -90,7 +112,7 @@ def leak_into(exam: Exam, model: str | Path) -> str | None:
     )
 
 
-def contestant(job: Job, name: str | Path | None) -> tuple[Blueprint, str | Path | None]:
+def contestant(job: Job, name: str | Path | None) -> Contestant:
     """The weights and the adapter that a MODEL argument stands for. Dtype, limits and prompts stay the config's."""
     own = job.blueprint
     if name is None:
@@ -103,7 +125,8 @@ def contestant(job: Job, name: str | Path | None) -> tuple[Blueprint, str | Path
     if _same_weights(weights, own):
         return own, saved.adapter
     settings = own.settings.model_copy(update={"name": weights.name, "revision": weights.revision, "adapter": None})
-    return Blueprint.of(settings, own.sampling), saved.adapter
+    sampling = own.sampling.model_copy(update={"engine": "builtin"})  # a server has only the config's base
+    return Blueprint.of(settings, sampling, job.config.env.max_total_tokens), saved.adapter
 
 
 def _same_weights(weights: ModelConfig, blueprint: Blueprint) -> bool:
@@ -111,18 +134,35 @@ def _same_weights(weights: ModelConfig, blueprint: Blueprint) -> bool:
     return weights.name == blueprint.settings.name and weights.revision in revisions
 
 
-async def _examine_all(exam: Exam, contestants: Sequence[tuple[Blueprint, str | Path | None]]) -> list[Evidence]:
-    """Models over the same base share one copy of it. Others are loaded one after the other."""
-    entries = list(zip(("the incumbent", "the candidate"), contestants, strict=True))
-    widest = max((blueprint.dtype for blueprint, _ in contestants), key=lambda dtype: dtype.itemsize)
-    found: dict[str, Evidence] = {}
+@asynccontextmanager
+async def entered(job: Job, contestants: Mapping[str, Contestant]) -> AsyncIterator[list[Entrant]]:
+    """Load them all at once. Those over the same base share one copy of it."""
+    adapters = {
+        who: threads.on_passing_thread(partial(base.read_adapter, name)) for who, (base, name) in contestants.items()
+    }
+    rank = highest_rank(*adapters.values())
+    async with AsyncExitStack() as stack:
+        stages: dict[int, Stage] = {}
+        for base, _ in contestants.values():
+            if id(base) not in stages:
+                stages[id(base)] = await stack.enter_async_context(
+                    open_stage(base) if stages else job.staged(base, rank)
+                )
+        yield [Entrant(who, stages[id(base)], adapters[who]) for who, (base, _) in contestants.items()]
 
-    async def examine_over(base: Blueprint) -> None:
-        async with open_stage(replace(base, dtype=widest)) as stage:
-            adapters = {who: await stage.read_adapter(name) for who, (its, name) in entries if its is base}
-            for who, adapter in adapters.items():
-                found[who] = await examine(stage, exam, adapter, who)
 
-    for base in {id(blueprint): blueprint for blueprint, _ in contestants}.values():
-        await examine_over(base)
-    return [found[who] for who, _ in entries]
+async def _gate(job: Job, contestants: Sequence[Contestant]) -> Verdict:
+    exam, widest = job.confirm, max((base.dtype for base, _ in contestants), key=lambda dtype: dtype.itemsize)
+    widened = {id(base): replace(base, dtype=widest) for base, _ in contestants}
+    pair = [(widened[id(base)], adapter) for base, adapter in contestants]
+    waiting, found = dict(zip(("the incumbent", "the candidate"), pair, strict=True)), list[Evidence]()
+    if len(widened) > 1 and exam.world.is_repeatable:  # two bases need not then be in memory at once
+        found = await _examine_alone(job, "the incumbent", waiting.pop("the incumbent"))
+    async with entered(job, waiting) as entrants:
+        before, after = *found, *await examine(exam, entrants)
+        return await judge(exam, before, after, job.config.gate.alpha)
+
+
+async def _examine_alone(job: Job, who: str, model: Contestant) -> list[Evidence]:
+    async with entered(job, {who: model}) as entrants:
+        return await examine(job.confirm, entrants)

@@ -10,11 +10,11 @@ from pawl import threads
 from pawl.errors import InputError
 from pawl.files import staged_folder
 from pawl.jobs.export import write_merged
-from pawl.jobs.gate import Evidence, examine, judge
+from pawl.jobs.gate import Entrant, Evidence, examine, judge
 from pawl.jobs.job import ConfigSource, Job, Rewards, Rows, open_job
-from pawl.jobs.stage import Stage, open_stage
+from pawl.jobs.stage import Stage
 from pawl.jobs.train import begin_run, resume_point, run_training, starting_adapter
-from pawl.model.lora import Adapter
+from pawl.model.lora import Adapter, highest_rank
 from pawl.runs.checkpoints import Position
 from pawl.runs.folder import RunFolder
 from pawl.runs.ledger import Round, champion, next_parent, read_ledger, write_ledger
@@ -68,7 +68,7 @@ def improve(
 
 
 async def _improve(job: Job, folder: RunFolder, original: Adapter, rounds: int, patience: int) -> Improvement:
-    async with open_stage(job.blueprint) as stage:
+    async with job.staged(rank=highest_rank(original)) as stage:
         begin_run(job, stage, folder, "improve")
         ladder = _Ladder(job, stage, folder, original)
         await ladder.publish()  # a kill may have come between the ledger and the merge
@@ -78,7 +78,7 @@ async def _improve(job: Job, folder: RunFolder, original: Adapter, rounds: int, 
             await ladder.publish()
         if not (best := champion(ladder.rounds)):
             return Improvement(folder.path, None, None, ladder.rounds, 0, None)
-        overall = judge(job.confirm, await ladder.evidence(0), await ladder.evidence(best), job.config.gate.alpha)
+        overall = await ladder.compare(0, best, job.config.gate.alpha)
         model = folder.model if folder.model.exists() else None
         return Improvement(folder.path, folder.adapter, model, ladder.rounds, best, overall)
 
@@ -102,8 +102,7 @@ class _Ladder:
                 )
                 point = resume_point(job, folder, beginning)
                 await run_training(job, self._stage, folder, await self._adapter_of(parent), point)
-                evidence = await self.evidence(incumbent), await self.evidence(number)
-                folder.write_verdict(verdict := judge(job.confirm, *evidence, job.config.gate.alpha))
+                folder.write_verdict(verdict := await self.compare(incumbent, number, job.config.gate.alpha))
         self.rounds.append(Round(number, parent, incumbent, folder.manifest["next_draw"], verdict))
         write_ledger(self._ledger, self.rounds)
         self._evidence = {key: kept for key, kept in self._evidence.items() if key in (0, champion(self.rounds))}
@@ -122,11 +121,16 @@ class _Ladder:
             folder.withdraw_verdict()
         folder.record(champion=best)
 
-    async def evidence(self, number: int) -> Evidence:
-        if number not in self._evidence:
-            who = f"round {number}'s model" if number else "the original model"
-            self._evidence[number] = await examine(self._stage, self._job.confirm, await self._adapter_of(number), who)
-        return self._evidence[number]
+    async def compare(self, incumbent: int, candidate: int, alpha: float) -> Verdict:
+        exam = self._job.confirm
+        unseen = [n for n in (incumbent, candidate) if n not in self._evidence or not exam.world.is_repeatable]
+        entrants = [
+            Entrant(f"round {n}'s model" if n else "the original model", self._stage, await self._adapter_of(n))
+            for n in unseen
+        ]
+        if entrants:
+            self._evidence |= zip(unseen, await examine(exam, entrants), strict=True)
+        return await judge(exam, self._evidence[incumbent], self._evidence[candidate], alpha)
 
     async def _adapter_of(self, number: int) -> Adapter:
         return await self._stage.read_adapter(self._folder_of(number).adapter) if number else self._original

@@ -2,23 +2,31 @@
 
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pawl import threads
+from pawl.config.envs import PayingEnv
 from pawl.config.load import load_config
-from pawl.config.rewards import RewardConfig
+from pawl.config.rewards import EnvReward, RewardConfig
 from pawl.config.settings import Config
-from pawl.data.splits import Splits, load_splits
+from pawl.data.splits import Splits
+from pawl.envs.env import World
 from pawl.episode import Row
 from pawl.errors import InputError
+from pawl.jobs.blueprint import Blueprint
 from pawl.jobs.exam import Exam, Measure, measures_for
-from pawl.jobs.stage import Blueprint
+from pawl.jobs.frozen import FrozenModels
+from pawl.jobs.stage import Stage, open_stage
+from pawl.jobs.worlds import Sources, open_world
+from pawl.rewards.building import Means
 from pawl.rewards.calls import Function
 from pawl.rewards.objects import describe
 from pawl.rewards.scorer import Scorer
+from pawl.rollout.player import Player
 from pawl.rollout.prompter import Prompter
 
 log = logging.getLogger(__name__)
@@ -32,11 +40,29 @@ Rows = Iterable[Any] | None
 class Job:
     config: Config
     blueprint: Blueprint
+    frozen: FrozenModels
+    world: World
     splits: Splits
     total_steps: int
     scorer: Scorer
     confirm: Exam
     watch: Exam
+
+    @asynccontextmanager
+    async def staged(self, blueprint: Blueprint | None = None, rank: int | None = None) -> AsyncIterator[Stage]:
+        """Load the job's model, or another in its place, with judges and environments ready to be called."""
+        scratch, rank = self.config.run_dir.parent / ".adapters", rank or self.config.lora.r
+        async with open_stage(blueprint or self.blueprint, scratch, rank) as stage, self.frozen.attached(stage):
+            try:
+                yield stage
+            finally:
+                await self.world.close()
+
+    def player(self, stage: Stage, slot: str) -> Player:
+        """As in training."""
+        config, prompter = self.config, stage.blueprint.prompter
+        size, seed = config.sampling.num_generations, config.train.seed
+        return Player(stage.sampler, prompter, self.world, config.env, slot, prompter.decoding, size, seed)
 
     def require_held_out_rows(self, alternative: str = "") -> None:
         if not self.confirm.rows:
@@ -60,28 +86,50 @@ def open_job(
             "data": config.data.model_copy(update={key: None for key, given in files.items() if given is not None}),
         }
     )
-    if any(spec.data is not None or spec.tolerance is not None for spec in config.rewards):
-        raise InputError("`data` and `tolerance` belong to gate.metrics. `number` has abs_tolerance.", "rewards")
-    if not config.rewards:
-        raise InputError("No reward is set. Add one under `rewards`, such as {use: exact_match, column: answer}.")
+    reward_specs, metric_specs = _training_rewards(config), _with_env_range(metric_specs, config)
+    blueprint = Blueprint.of(config.model, config.sampling, config.env.max_total_tokens)
+    frozen = FrozenModels(blueprint)
+    means = Means(reward_functions, frozen.open_chat, config.run_dir.parent / ".judge-cache", config.constants)
 
     with ExitStack() as stack:
-        scorer = stack.enter_context(Scorer(config.rewards, reward_functions))
-        scorers = [stack.enter_context(Scorer([spec], metric_functions)) for spec in metric_specs]
-        suites, watch = [spec.data for spec in metric_specs if spec.data], config.run.eval_steps > 0
-        splits = load_splits(config.data, watch=watch, rows=rows, eval_rows=eval_rows, suites=suites)
+        scorer = stack.enter_context(Scorer(reward_specs, means))
+        scorers = [
+            stack.enter_context(Scorer([spec], replace(means, functions=metric_functions))) for spec in metric_specs
+        ]
+        sources = Sources(rows, eval_rows, [spec.data for spec in metric_specs if spec.data])
+        world, splits = open_world(config, sources, frozen.open_chat)
         scorer.check([*splits.train, *splits.watch, *splits.confirm])
-        blueprint = Blueprint.of(config.model, config.sampling)
         splits = _usable(splits, blueprint.prompter)
         train = config.train
         steps = train.max_steps or math.ceil(train.num_train_epochs * len(splits.train) / train.prompts_per_step)
 
         def exam(held_out: Sequence[Row], suites: Mapping[str, Sequence[Row]] | None) -> Exam:
             training = Measure("reward", scorer, scorer.range, held_out)
-            return Exam(config, training, measures_for(metric_specs, scorers, held_out, suites), steps)
+            return Exam(config, world, training, measures_for(metric_specs, scorers, held_out, suites), steps)
 
         confirm, watched = exam(splits.confirm, splits.suites), exam(splits.watch, None)
-        yield Job(config, blueprint, splits, steps, scorer, confirm, watched)
+        threads.run(frozen.check())
+        yield Job(config, blueprint, frozen, world, splits, steps, scorer, confirm, watched)
+
+
+def _training_rewards(config: Config) -> list[RewardConfig]:
+    """An environment's own reward counts without being listed."""
+    specs = config.rewards
+    if any(spec.data is not None or spec.tolerance is not None for spec in specs):
+        raise InputError("`data` and `tolerance` belong to gate.metrics. `number` has abs_tolerance.", "rewards")
+    if isinstance(config.env, PayingEnv) and not any(isinstance(spec, EnvReward) for spec in specs):
+        specs = [EnvReward(), *specs]
+    if not specs:
+        raise InputError("No reward is set. Add one under `rewards`, such as {use: exact_match, column: answer}.")
+    return _with_env_range(specs, config)
+
+
+def _with_env_range(specs: Sequence[RewardConfig], config: Config) -> list[RewardConfig]:
+    if isinstance(env := config.env, PayingEnv):
+        return [s.model_copy(update={"range": s.range or env.range}) if isinstance(s, EnvReward) else s for s in specs]
+    if any(isinstance(spec, EnvReward) for spec in specs):
+        raise InputError(f"The environment `{env.use}` pays no reward of its own. Remove the entry with `use: env`.")
+    return list(specs)
 
 
 def _usable(splits: Splits, prompter: Prompter) -> Splits:

@@ -10,13 +10,16 @@ from pydantic import ValidationError
 
 from pawl import threads
 from pawl.config.settings import ModelConfig, SamplingConfig
-from pawl.data.prompts import Templates
+from pawl.data.prompts import Templates, Templating
 from pawl.data.records import find_column
 from pawl.episode import Message, Row
 from pawl.errors import InputError
-from pawl.jobs.stage import Blueprint, open_stage
-from pawl.rewards.json_text import last_json_object
+from pawl.jobs.blueprint import Blueprint
+from pawl.jobs.stage import open_stage
+from pawl.json_text import last_json_object
 from pawl.runs.saved_model import find_model
+from pawl.sampling.sampler import Request
+from pawl.seeds import derive_seed
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,10 @@ def sample(
     if not 0 <= temperature < float("inf") or (max_tokens is not None and max_tokens < 1):
         raise InputError("--temperature must be 0 or more, and --max-tokens 1 or more.")
     saved = find_model(model)
-    row = _row(Templates(saved.note.get("prompt"), saved.note.get("system")), prompt)
+    row = _row(
+        Templates(saved.note.get("prompt"), saved.note.get("system"), Templating(saved.note.get("constants", {}))),
+        prompt,
+    )
     trained_with = saved.note.get("sampling", {}) | ({"max_completion_length": max_tokens} if max_tokens else {})
     sampling = SamplingConfig().model_copy(update=trained_with)
     try:
@@ -54,10 +60,12 @@ def sample(
     async def answer(settings: ModelConfig, *adapters: Path | None) -> list[str]:
         answers = []
         async with open_stage(Blueprint.of(settings, sampling)) as stage:
-            decoding = stage.blueprint.prompter.serving(temperature)
+            prompter = stage.blueprint.prompter
+            request = Request(prompter.encode(row.messages), prompter.serving(temperature), "asked", derive_seed(seed))
             for adapter in adapters:
-                await stage.sampler.update("asked", await stage.read_adapter(adapter))
-                answers.append((await stage.player("asked", decoding, 1, seed).play(row, 0)).episodes[0].answer)
+                await stage.sampler.update(request.slot, await stage.read_adapter(adapter))
+                turn = await stage.sampler.sample(request)
+                answers.append(prompter.renderer.answer(turn.prompt_ids, turn.sampled_ids))
         return answers
 
     if saved.adapter:

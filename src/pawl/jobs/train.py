@@ -12,12 +12,12 @@ from pawl.config.load import dump_config
 from pawl.errors import RunError
 from pawl.files import write_text
 from pawl.jobs.export import write_merged
-from pawl.jobs.gate import examine, judge, leak_into
+from pawl.jobs.gate import Entrant, examine, judge, leak_into
 from pawl.jobs.job import ConfigSource, Job, Rewards, Rows, open_job
-from pawl.jobs.stage import Stage, open_stage
+from pawl.jobs.stage import Stage
 from pawl.jobs.trainer import Trainer
 from pawl.model import hardware
-from pawl.model.lora import Adapter, fresh_adapter
+from pawl.model.lora import Adapter, fresh_adapter, highest_rank
 from pawl.model.targets import choose_targets
 from pawl.runs.checkpoints import Position
 from pawl.runs.folder import RunFolder, now
@@ -124,16 +124,16 @@ def begin_run(job: Job, stage: Stage, folder: RunFolder, command: str) -> None:
 
 
 async def _train_and_gate(job: Job, folder: RunFolder, start: Adapter, point: ResumePoint) -> Verdict | None:
-    async with open_stage(job.blueprint) as stage:
+    async with job.staged(rank=highest_rank(start)) as stage:
         trainer = await run_training(job, stage, folder, start, point)
         if not job.config.gate.enabled:
             if trainer.position.collapsed:
                 raise RunError(f"The collapsed model was not merged. Earlier checkpoints are in {folder.checkpoints}.")
             return None
         if (verdict := folder.read_verdict()) is None:
-            before = await examine(stage, job.confirm, start, "the starting model")
-            after = await examine(stage, job.confirm, trainer.learner.adapter, "the trained model")
-            verdict = judge(job.confirm, before, after, job.config.gate.alpha)
+            models = {"the starting model": start, "the trained model": trainer.learner.adapter}
+            before, after = await examine(job.confirm, [Entrant(who, stage, model) for who, model in models.items()])
+            verdict = await judge(job.confirm, before, after, job.config.gate.alpha)
             if looks := folder.manifest.get("gates", 0):
                 note = f"This is look {looks + 1} at the same held-out rows, so the gate's error rate no longer holds."
                 verdict = replace(verdict, notes=(f"{note} `pawl improve` keeps it over rounds.", *verdict.notes))

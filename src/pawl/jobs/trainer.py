@@ -27,13 +27,13 @@ from pawl.model.adapter_files import load_adapter, save_adapter
 from pawl.model.lora import Adapter
 from pawl.rewards.calls import TrainerState
 from pawl.rollout.scheduler import Batch, Scheduler
-from pawl.rollout.seeds import derive_seed
 from pawl.runs.checkpoints import OPTIMIZER_FILE, save_checkpoint
 from pawl.runs.folder import RunFolder
 from pawl.runs.logs import Logs, batch_metrics, log_sizes, rollout_lines
 from pawl.runs.resume import ResumePoint
 from pawl.runs.saved_model import TEMPLATE_FILE, note_for, write_note
 from pawl.sampling.probe import probe
+from pawl.seeds import derive_seed
 
 log = logging.getLogger(__name__)
 
@@ -58,18 +58,18 @@ class Trainer:
         self.position = self._saved = position
         self._logs = Logs(folder.path, position.log_sizes)
         self._watch = Watch(job, stage, start, self._logs)
-        sampling = job.config.sampling
-        player = stage.player(SLOT, stage.blueprint.prompter.decoding, sampling.num_generations, job.config.train.seed)
-        self._scheduler = Scheduler(job.splits.train, player, job.scorer, job.config.train)
+        self._scheduler = Scheduler(job.splits.train, job.player(stage, SLOT), job.scorer, job.config.train)
         self._recent_seconds: deque[float] = deque(maxlen=20)
         self._updates_logged = 0
-        self._silent = {name for name, spec in zip(job.scorer.names, job.config.rewards, strict=True) if not spec.when}
+        self._silent = {
+            grader.name for grader in job.scorer.graders if not grader.spec.when and grader.spec.use != "env"
+        }
 
     async def run(self) -> None:
         """If it fails or is interrupted, a checkpoint holds the last whole step, unless the next has altered it."""
         stage, every = self.stage, self.config.run.save_steps
         try:
-            prompt = stage.blueprint.prompter.renderer.encode(self.job.splits.train[0].messages)[-8:]
+            prompt = stage.blueprint.prompter.renderer.encode([{"role": "user", "content": "Hello"}])[-8:]
             await probe(stage.sampler, stage.policy, stage.worker, self.learner.adapter, prompt)
             await stage.sampler.update(SLOT, self.learner.adapter, self.position.step)
             await self._look()
@@ -143,7 +143,7 @@ class Trainer:
     def _examples(self, groups: Sequence[Group]) -> Iterator[Example]:
         masks_truncated = self.config.train.mask_truncated_completions
         for episode in (episode for group in groups for episode in group.episodes):
-            if episode.advantage is not None and not (masks_truncated and episode.stop_reason == "length"):
+            if episode.turns and episode.advantage is not None and not (masks_truncated and episode.is_truncated):
                 yield Example(episode.turns, (episode.advantage,) * len(episode.turns))
 
     async def _look(self) -> None:
@@ -226,5 +226,5 @@ def why_idle(metrics: dict[str, Any]) -> str:
 
 def _sample(group: Group) -> str:
     episode = group.episodes[0]
-    prompt = excerpt(episode.opening[-1]["content"], 60, ending=True)
+    prompt = excerpt(episode.opening[-1]["content"] if episode.opening else "", 60, ending=True)
     return f"{number(episode.reward)}  {prompt} -> {excerpt(episode.answer)}"

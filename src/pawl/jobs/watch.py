@@ -2,7 +2,7 @@
 
 import logging
 
-from pawl.jobs.exam import Sheet
+from pawl.jobs.exam import Sheet, Sitter
 from pawl.jobs.job import Job
 from pawl.jobs.progress import number
 from pawl.jobs.stage import Stage
@@ -22,10 +22,15 @@ class Watch:
     async def look(self, slot: str, step: int) -> str | None:
         """Score the adapter in `slot`. Returns how it has collapsed since the start, if it has."""
         exam, stage = self._exam, self._stage
+        start, current = Sitter(stage, "start"), Sitter(stage, slot)
         if self._first is None:
-            await stage.sampler.update("start", self._start)
-            self._first = await exam.sit(stage, "start")
-        first, now = self._first, await exam.sit(stage, slot) if step else self._first
+            await stage.sampler.update(start.slot, self._start)
+        if step and not exam.world.is_repeatable:
+            self._first, now = await exam.sit([start, current])
+        else:
+            self._first = self._first or (await exam.sit([start]))[0]
+            (now,) = await exam.sit([current]) if step else [self._first]
+        first, now = await exam.compared(self._first, now)
 
         means = {measure: mean(scores) for measure, scores in now.scores.items()}
         metrics = {measure.name: means[measure] for measure in exam.measures}

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 
 from pawl.episode import Tokens, Turn
-from pawl.model.trie import shared_length
+from pawl.model.trie import covering_rows, shared_length
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,17 @@ class Example:
         """What the model is run on. A turn's last token is only ever a target."""
         return [turn.prompt_ids + turn.sampled_ids[:-1] for turn in self.turns]
 
+    @cached_property
+    def row_lengths(self) -> list[int]:
+        """On the plain path, turns that continue each other share a row."""
+        return [len(row) for row in covering_rows(self.sequences)[0]]
+
 
 @dataclass(frozen=True)
 class Pack:
     examples: tuple[Example, ...] = ()
     tokens: int = 0
-    """The size of the forward pass: exact for single turns, and otherwise an upper bound."""
+    """The size of the forward pass: exact for single turns on the fast path, and otherwise an upper bound."""
 
     @property
     def turns(self) -> list[Turn]:
@@ -68,5 +74,5 @@ def _extend_trie(pack: Pack, examples: Sequence[Example]) -> Pack:
 
 def _extend_padded(pack: Pack, examples: Sequence[Example]) -> Pack:
     joined = Pack((*pack.examples, *examples))
-    lengths = [len(turn.prompt_ids) + len(turn.sampled_ids) - 1 for turn in joined.turns]
-    return Pack(joined.examples, len(lengths) * max(lengths))
+    rows = [length for example in joined.examples for length in example.row_lengths]
+    return Pack(joined.examples, len(rows) * max(rows))

@@ -1,5 +1,6 @@
 """From hidden states to log-probabilities, without ever holding all the logits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +54,13 @@ class Head:
                 if gradients is not None:
                     gradients[terms] = self._gradients(logits, distribution, chosen) * (self.scale / temperature)
         return logprobs if gradients is None else _KnownGradient.apply(states, logprobs, gradients)
+
+    @torch.no_grad()
+    def measure(self, hidden: Tensor, positions: Tensor, of_logits: Callable[[Tensor], Tensor]) -> Tensor:
+        """One number for each term, from the logits at its position."""
+        distinct, owners = positions.unique(return_inverse=True)
+        chunks = distinct.split(max(1, CHUNK_LOGITS // len(self.linear.weight)))
+        return torch.cat([of_logits(self.logits(hidden[chunk])) for chunk in chunks])[owners]
 
     def _gradients(self, logits: Tensor, distribution: Tensor, chosen: tuple[Tensor, Tensor]) -> Tensor:
         """The target's row of the weight, less the expected row. Overwrites `distribution`.

@@ -60,6 +60,10 @@ def copy_adapter(adapter: Adapter, device: torch.device, dtype: torch.dtype) -> 
     return {path: Lora(copied(lora.down), copied(lora.up), lora.alpha) for path, lora in adapter.items()}
 
 
+def highest_rank(*adapters: Adapter) -> int:
+    return max((lora.rank for adapter in adapters for lora in adapter.values()), default=0)
+
+
 def tensors(adapter: Adapter) -> Iterable[Tensor]:
     return (tensor for lora in adapter.values() for tensor in (lora.down, lora.up))
 

@@ -21,7 +21,7 @@ from pawl.model.lora import Adapter, Folded, Switch, weight_of
 from pawl.model.norms import fuse_norms
 from pawl.model.sizing import Footprint
 from pawl.model.targets import linear_layers
-from pawl.model.trie import Indices, build_trie
+from pawl.model.trie import Indices, build_trie, covering_rows
 
 _TRIAL = [(11, 12, 13, 14, 15, 16), (11, 12, 13, 17, 18, 19)]
 
@@ -42,7 +42,9 @@ class Policy:
         self.footprint = Footprint.of(model, self.device, self.dtype)
         expected = model(input_ids=torch.tensor(_TRIAL, device=self.device), use_cache=False).logits.float()
         # Only tested architectures are packed: others may read a layer's weight without calling the layer.
-        packs = is_tested(model) and can_pack(self.device, self.dtype)
+        # Nor is a sharded base, whose weights are there only while their layer runs.
+        is_whole = not any(hasattr(parameter, "device_mesh") for parameter in model.parameters())
+        packs = is_whole and is_tested(model) and can_pack(self.device, self.dtype)
         self.head = Head.of(model, PackedLinear if packs else FrozenLinear)
         self._switch = Switch()
         self._packed: dict[str, PackedLinear] = {}
@@ -50,7 +52,7 @@ class Policy:
             if packs and type(layer) in (nn.Linear, Conv1D):
                 self._packed[path] = PackedLinear.replacing(weight_of(layer), layer)
             layer.forward = self._switch.wire(path, self._packed.get(path, layer.forward))
-        if self.dtype == torch.float32 and self.device.type == "cpu":
+        if is_whole and self.dtype == torch.float32 and self.device.type == "cpu":
             fuse_norms(self.decoder)
         self.shares_prefixes = False
         self.why_plain = self._choose_path(expected)
@@ -84,10 +86,14 @@ class Policy:
 
     def logprobs(self, turns: Sequence[Turn], temperature: float) -> Tensor:
         """The log-probability of every sampled token, turn after turn, from one forward pass."""
+        return self.head.logprobs(*self.states(turns), temperature)
+
+    def states(self, turns: Sequence[Turn]) -> tuple[Tensor, Tensor, Tensor]:
+        """Final hidden states; for every sampled token, which of them predicts it; and those tokens."""
         hidden, paths = self._hidden([turn.prompt_ids + turn.sampled_ids[:-1] for turn in turns])
         positions = np.concatenate([path[len(turn.prompt_ids) - 1 :] for path, turn in zip(paths, turns, strict=True)])
         targets = torch.tensor([token for turn in turns for token in turn.sampled_ids], device=self.device)
-        return self.head.logprobs(hidden, torch.as_tensor(positions, device=self.device), targets, temperature)
+        return hidden, torch.as_tensor(positions, device=self.device), targets
 
     def run(self, layout: attention.Layout) -> Tensor:
         """The fast path: final hidden states of the layout's tokens, [tokens, width]."""
@@ -99,11 +105,13 @@ class Policy:
         if self.shares_prefixes:
             branches, paths = build_trie(sequences)
             return self.run(attention.Layout(branches, self.device)), paths
-        longest = max(map(len, sequences))
+        rows, owners = covering_rows(sequences)
+        longest = max(map(len, rows))
         # Padding on the right needs no mask: no token looks ahead.
-        padded = torch.tensor([sequence + (0,) * (longest - len(sequence)) for sequence in sequences])
+        padded = torch.tensor([row + (0,) * (longest - len(row)) for row in rows])
         hidden = self.decoder(input_ids=padded.to(self.device), use_cache=False).last_hidden_state
-        return hidden.flatten(0, 1), [row * longest + np.arange(len(tokens)) for row, tokens in enumerate(sequences)]
+        slots = [row * longest + np.arange(len(tokens)) for row, tokens in zip(owners, sequences, strict=True)]
+        return hidden.flatten(0, 1), slots
 
     def _choose_path(self, expected: Tensor) -> str | None:
         """Keep the fastest path whose logits on a small trie match those of the model's own forward pass."""

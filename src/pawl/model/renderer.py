@@ -1,16 +1,19 @@
 """The one place where messages become tokens, and sampled tokens become text."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
 
 from pawl.config.settings import ModelConfig
-from pawl.episode import Message, Tokens
+from pawl.episode import Message, Tokens, Tools, Turn
 from pawl.errors import InputError
 from pawl.files import read_text
+from pawl.model.tool_prompt import in_plain_messages
 
 _REASONING_TAG = re.compile(r"[<\[]/?(\w+:)?(think|thinking|thought|reasoning)[>\]]", re.IGNORECASE)
 _MARK = "\ufdd0"  # a Unicode noncharacter: it has no meaning in text, and templates pass it through
@@ -36,8 +39,12 @@ class Renderer:
         """Every token that ends a turn."""
         self._unspoken = self.stop_ids | set(self._controls.values())
 
-    def text(self, messages: Sequence[Message]) -> str:
+    def text(self, messages: Sequence[Message], tools: Tools = ()) -> str:
         """The prompt that asks for the next assistant turn."""
+        if tools and self._knows_tools:
+            return self._apply_template(messages, add_generation_prompt=True, tools=list(tools))
+        if tools:
+            messages = in_plain_messages(messages, tools)
         if self.has_template:
             return self._apply_template(messages, add_generation_prompt=True)
         if [message["role"] for message in messages] in (["user"], ["system", "user"]):
@@ -45,9 +52,9 @@ class Renderer:
         lines = [f"{message['role'].capitalize()}: {message['content']}" for message in messages]
         return "\n\n".join([*lines, "Assistant:"])
 
-    def encode(self, messages: Sequence[Message]) -> Tokens:
+    def encode(self, messages: Sequence[Message], tools: Tools = ()) -> Tokens:
         """`text` as tokens. Content that spells a control token stays text, unless the user formats raw prompts."""
-        text = self.text(messages if self._raw else self._disarm(list(messages)))
+        text = self.text(messages, tools) if self._raw else self.text(*self._disarm([list(messages), list(tools)]))
         ids: list[int] = []
         if _MARK not in text:
             ids = self._tokenize(text)
@@ -59,6 +66,22 @@ class Renderer:
         if not self.has_template and ids[:1] != [bos] and self.tokenizer.encode("a")[:1] == [bos]:
             ids.insert(0, bos)  # a template writes its own
         return tuple(ids)
+
+    def continued(self, last: Turn, messages: Sequence[Message], tools: Tools = ()) -> Tokens:
+        """The prompt for the turn after `last`.
+
+        Where the template keeps the history as it was, so do the ids, even if the policy spelt its words in tokens
+        that the tokenizer would not choose. The history is then computed once, in sampling and in training.
+        """
+        fresh = self.encode(messages, tools)
+        history = last.prompt_ids + tuple(token for token in last.sampled_ids if token not in self._unspoken)
+        if fresh[: len(history)] == history:
+            return fresh
+        text = self._spell(history)
+        near = bisect_left(range(len(fresh)), len(text), key=lambda count: len(self._spell(fresh[:count])))
+        ends = range(near, min(near + 4, len(fresh)))  # the bytes of one character all have its length
+        end = next((end for end in ends if self._spell(fresh[:end]) == text), None)
+        return fresh if end is None else history + fresh[end:]
 
     def decode(self, ids: Sequence[int]) -> str:
         spoken = [token for token in ids if token not in self._unspoken]
@@ -75,6 +98,16 @@ class Renderer:
         """The control tokens that the content spells out, a sign that it was rendered once already."""
         found = [marker for message in messages for marker in self._control.findall(str(message["content"]))]
         return [] if self._raw else list(dict.fromkeys(found))
+
+    @cached_property
+    def _knows_tools(self) -> bool:
+        hello = [{"role": "user", "content": "Hello"}]
+        tool = {"name": "the_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
+        offer = [{"type": "function", "function": tool}]
+        return self.has_template and "the_tool" in self._apply_template(hello, add_generation_prompt=True, tools=offer)
+
+    def _spell(self, ids: Tokens) -> str:
+        return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
 
     def _tokenize(self, text: str, literal: bool = False) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=literal, verbose=False)
@@ -96,8 +129,8 @@ class Renderer:
         found = self._control.match(after.lstrip())
         return self._controls[found[0]] if found else None
 
-    def _apply_template(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
-        options = {"tokenize": False, "add_generation_prompt": add_generation_prompt} | self._template_options
+    def _apply_template(self, messages: Sequence[Message], **request: Any) -> str:
+        options = {"tokenize": False} | request | self._template_options
         try:
             return self.tokenizer.apply_chat_template(list(messages), **options)
         except (TemplateError, TypeError) as error:

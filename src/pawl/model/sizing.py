@@ -40,7 +40,7 @@ class Footprint:
         sides = sum(sum(weight_of(layer).shape) for layer in linear_layers(model).values())
         experts = sum(sum(p.shape[1:]) for name, p in model.named_parameters() if "experts" in name and p.ndim == 3)
         activations = int(1.25 * size * (sides + experts * (getattr(config, "num_experts_per_tok", 0) or 0)))
-        weights = size * sum(parameter.numel() for parameter in model.parameters())
+        weights = size * sum(_held_here(parameter).numel() for parameter in model.parameters())
         if device.type == "cpu":  # the head is kept both packed and plain
             weights += size * model.get_output_embeddings().weight.numel()
         return cls(
@@ -79,3 +79,7 @@ class Footprint:
         per_token = self.checkpointed_per_token if checkpointing else self.activations_per_token
         work = max(cached_tokens * self.cache_per_token, packed_tokens * per_token + _HEAD)
         return _LIBRARIES + self.weights + 5 * 4 * adapter_size + work
+
+
+def _held_here(parameter: Any) -> Any:
+    return parameter.to_local() if hasattr(parameter, "device_mesh") else parameter

@@ -47,3 +47,14 @@ def build_trie(sequences: Sequence[Tokens]) -> tuple[list[Branch], list[Indices]
         branches.append(Branch(path, tokens))
         paths[sequence], previous, size = path, sequence, size + len(tokens)
     return branches, [paths[sequence] for sequence in sequences]
+
+
+def covering_rows(sequences: Sequence[Tokens]) -> tuple[list[Tokens], list[int]]:
+    """The sequences that no other begins with, and which of them begins with each sequence."""
+    rows: list[Tokens] = []
+    owners: dict[Tokens, int] = {}
+    for sequence in sorted(set(sequences), reverse=True):
+        if not rows or rows[-1][: len(sequence)] != sequence:
+            rows.append(sequence)
+        owners[sequence] = len(rows) - 1
+    return rows, [owners[sequence] for sequence in sequences]

@@ -18,7 +18,7 @@ _TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "
 _ANSWER_ARGUMENTS: dict[str, Callable[[Episode], Any]] = {
     "completion": lambda episode: episode.answer,
     "prompt": lambda episode: episode.opening[-1]["content"],
-    "messages": lambda episode: [*episode.opening, *episode.replies],
+    "messages": lambda episode: list(episode.messages),
 }
 
 

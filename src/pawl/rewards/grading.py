@@ -1,21 +1,57 @@
 """One reward applied to one group: the calls, and what their failures mean."""
 
-import asyncio
 import logging
 import math
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol
 
-from pawl.config.rewards import RewardSettings
+from pawl.config.scoring import Range, RewardSettings
 from pawl.episode import Episode, Group, Row
 from pawl.errors import RunError
 from pawl.rewards.calls import Call, Failed, Malformed, Returned, TrainerState
 from pawl.rewards.runners import Runner
-
-T = TypeVar("T")
+from pawl.threads import all_of
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Occasion:
+    """When and why a group is scored."""
+
+    state: TrainerState = TrainerState()  # noqa: RUF009 (it is frozen)
+    both_orders: bool = False
+    """A judge that compares answers is to see them in both orders, as at the gate."""
+    attempt: int = 0
+    """Above 0, the same answers are being scored afresh."""
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    values: list[float] | None
+    """One per episode, not finite where unscored. None if the reward does not apply."""
+    notes: list[dict[str, Any]]
+    metrics: list[tuple[str, float]]
+
+    def of(self, index: int) -> float | None:
+        return None if self.values is None else self.values[index]
+
+
+class Grader(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def spec(self) -> RewardSettings: ...
+    @property
+    def range(self) -> Range | None:
+        """What it knows of its own scores."""
+
+    def check(self, rows: Sequence[Row]) -> None:
+        """Raise InputError for a row that it could not score."""
+
+    async def grade(self, group: Group, occasion: Occasion) -> Scores: ...
+    def close(self) -> None: ...
 
 
 class Form(Protocol):
@@ -27,17 +63,9 @@ class Form(Protocol):
     def call(self, row: Row, episodes: Sequence[Episode], state: TrainerState) -> Call: ...
 
 
-@dataclass(frozen=True, slots=True)
-class Grades:
-    scores: list[float | None] | None
-    """One per episode, None where unscored. None as a whole if the reward does not apply."""
-    notes: list[dict[str, Any]]
-    metrics: list[tuple[str, float]]
-
-
-class Grader:
-    def __init__(self, name: str, spec: RewardSettings, form: Form, run: Runner) -> None:
-        self.name, self.spec, self._form, self._run = name, spec, form, run
+class FunctionGrader:
+    def __init__(self, name: str, spec: RewardSettings, range: Range | None, form: Form, run: Runner) -> None:
+        self.name, self.spec, self.range, self._form, self._run = name, spec, range, form, run
         self._has_warned = False
 
     def check(self, rows: Sequence[Row]) -> None:
@@ -46,11 +74,11 @@ class Grader:
     def close(self) -> None:
         self._run.close()
 
-    async def grade(self, group: Group, state: TrainerState) -> Grades:
+    async def grade(self, group: Group, occasion: Occasion) -> Scores:
         scores: list[float | None] = []
         notes: list[dict[str, Any]] = []
         metrics: list[tuple[str, float]] = []
-        for outcome in await self._outcomes(group, state):
+        for outcome in await self._outcomes(group, occasion.state):
             if isinstance(outcome, Failed):
                 scores.append(math.nan if self.spec.on_error == "unscored" else self.spec.on_error)
                 notes.append({f"{self.name}/error": outcome.reason})
@@ -59,10 +87,8 @@ class Grader:
                 notes += _notes(outcome)
                 metrics += outcome.log.metrics
         if all(score is None for score in scores):
-            return Grades(None, notes, metrics)
-        return Grades(
-            [score if score is not None and math.isfinite(score) else None for score in scores], notes, metrics
-        )
+            return Scores(None, notes, metrics)
+        return Scores([math.nan if score is None else score for score in scores], notes, metrics)
 
     async def _outcomes(self, group: Group, state: TrainerState) -> list[Returned | Failed]:
         """One for the whole group, or one for each episode."""
@@ -72,7 +98,7 @@ class Grader:
             if isinstance(whole, Returned):
                 return [whole]
         # After a failure, this finds the answers at fault, so that the others keep their scores.
-        outcomes = await together(self._call(group.row, [episode], state) for episode in group.episodes)
+        outcomes = await all_of(self._call(group.row, [episode], state) for episode in group.episodes)
         for episode, outcome in zip(group.episodes, outcomes, strict=True):
             if isinstance(outcome, Failed):
                 fate = "is unscored" if self.spec.on_error == "unscored" else f"scores {self.spec.on_error:g}"
@@ -92,16 +118,6 @@ class Grader:
             self._has_warned = True
             message = '%s  reward "%s" %s. %s. Its later failures are noted in rollouts.jsonl only.'
             logger.warning(message, row.place, self.name, failure.reason, consequence)
-
-
-async def together(jobs: Iterable[Awaitable[T]]) -> list[T]:
-    """`asyncio.gather`, except that the first error cancels the rest."""
-    tasks = [asyncio.ensure_future(job) for job in jobs]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
 
 
 def _notes(outcome: Returned) -> list[dict[str, Any]]:

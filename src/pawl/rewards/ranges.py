@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 
-from pawl.config.rewards import BuiltInSettings, Range, RewardSettings
+from pawl.config.judge import JudgeReward
+from pawl.config.scoring import Range, RewardSettings
+from pawl.config.verifiers import VerifierSettings
 from pawl.rewards.routing import overlaps
 
 
-def score_range(spec: RewardSettings, marked: Range | None) -> Range | None:
-    """Of one reward before weighting. `marked` is what `@pawl.reward` was told."""
-    bounds = spec.range or ((0.0, 1.0) if isinstance(spec, BuiltInSettings) else marked)
+def score_range(spec: RewardSettings, known: Range | None) -> Range | None:
+    """Of one reward before weighting. `known` is what the reward says of itself."""
+    bounds = spec.range or known
     if bounds is None or spec.on_error == "unscored":
         return bounds
     return min(bounds[0], spec.on_error), max(bounds[1], spec.on_error)
@@ -17,11 +19,12 @@ def score_range(spec: RewardSettings, marked: Range | None) -> Range | None:
 def total_range(specs: Sequence[RewardSettings], ranges: Sequence[Range | None]) -> Range | None:
     """Of the weighted sum."""
     terms = []
-    for spec, bounds in zip(specs, ranges, strict=True):
+    for index, (spec, bounds) in enumerate(zip(specs, ranges, strict=True)):
         if bounds is None:
             return None
         # A function may return None. A lone reward that does not apply leaves no total, rather than 0.
-        may_add_nothing = len(specs) > 1 and (spec.when or not isinstance(spec, BuiltInSettings))
+        may_not_apply = len(specs) > 1 and (spec.when or not isinstance(spec, VerifierSettings | JudgeReward))
+        may_add_nothing = may_not_apply or any(earlier.required for earlier in specs[:index])
         terms.append([spec.weight * bound for bound in bounds] + ([0.0] if may_add_nothing else []))
     cases = list(overlaps([spec.when for spec in specs]))
     return (

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from pawl.config.rewards import Scalar, When
+from pawl.config.scoring import Scalar, When
 
 
 def applies(when: When, values: Mapping[str, Any]) -> bool:

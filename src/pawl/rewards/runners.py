@@ -2,16 +2,14 @@
 
 import asyncio
 import inspect
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
 
-from pawl.config.rewards import BuiltInSettings, RewardSettings
+from pawl.config.scoring import RewardSettings
+from pawl.config.verifiers import VerifierSettings
 from pawl.rewards.calls import Call, Function, Outcome, invoke, invoke_async
 from pawl.rewards.decorator import layers
 from pawl.rewards.worker import Loader, Worker, timed_out
-from pawl.threads import on_calling_thread
+from pawl.threads import on_calling_thread, on_daemon_thread
 
 ASYNC_CONCURRENCY = 32
 
@@ -44,17 +42,17 @@ class Runner:
             return await _within(timeout, asyncio.ensure_future(invoke_async(self._function, call)))
         if timeout and self._load:
             return await self._in_worker(self._load, call, timeout)
-        if isinstance(self._spec, BuiltInSettings):
+        if isinstance(self._spec, VerifierSettings):
             return work()  # quicker than a change of thread
         if timeout or self._concurrency > 1:
-            return await _within(timeout, _in_thread(work))
+            return await _within(timeout, on_daemon_thread(work))
         return await on_calling_thread(work)
 
     async def _in_worker(self, load: Loader, call: Call, timeout: float) -> Outcome:
         worker = self._idle.pop() if self._idle else Worker(load)
         self._busy.add(worker)
         try:
-            outcome = await _in_thread(partial(worker.call, call, timeout))
+            outcome = await on_daemon_thread(partial(worker.call, call, timeout))
         except BaseException:
             worker.stop()
             raise
@@ -72,18 +70,3 @@ async def _within(timeout: float | None, work: asyncio.Future[Outcome]) -> Outco
         return work.result() if done else timed_out(timeout)
     finally:
         work.cancel()
-
-
-def _in_thread(work: Callable[[], Outcome]) -> asyncio.Future[Outcome]:
-    """On a daemon thread, because Python would wait at exit for a pool's thread that is stuck."""
-    result: Future[Outcome] = Future()
-    result.set_running_or_notify_cancel()
-
-    def settle() -> None:
-        try:
-            result.set_result(work())
-        except BaseException as error:
-            result.set_exception(error)
-
-    threading.Thread(target=settle, name="pawl-reward", daemon=True).start()
-    return asyncio.wrap_future(result)

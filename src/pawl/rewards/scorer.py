@@ -2,25 +2,20 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from statistics import fmean
-from typing import Self
+from typing import Any, Self
 
-from pawl.config.rewards import BuiltInSettings, Range, RewardConfig
+from pawl.config.judge import JudgeReward
+from pawl.config.rewards import RewardConfig
 from pawl.episode import Episode, Group, Row
 from pawl.errors import InputError
-from pawl.rewards.calls import Function, TrainerState
-from pawl.rewards.decorator import mark_of
-from pawl.rewards.functions import AnswerFunction, GroupFunction, parameters_of
-from pawl.rewards.grading import Grader, Grades, together
-from pawl.rewards.objects import find_function
+from pawl.rewards.building import Means, build_graders
+from pawl.rewards.grading import Grader, Occasion
 from pawl.rewards.ranges import score_range, total_range
 from pawl.rewards.routing import applies
-from pawl.rewards.runners import Runner
-from pawl.rewards.verifiers import Verifier, verifier_function
-from pawl.usercode import load_object
+from pawl.threads import all_of
 
 logger = logging.getLogger(__name__)
 
@@ -28,23 +23,19 @@ logger = logging.getLogger(__name__)
 class Scorer:
     """Building one imports the user's files, so build it on the thread that called pawl, where their code will run."""
 
-    def __init__(self, specs: Sequence[RewardConfig], functions: Mapping[str, Function] = {}) -> None:
-        self._graders: list[Grader] = []
-        self.ranges: dict[str, Range | None] = {}
-        taken = _given_names(specs)
-        for spec in specs:
-            grader, bounds = _build(spec, functions, taken)
-            self._graders.append(grader)
-            self.ranges[grader.name] = bounds
-            taken.add(grader.name)
+    def __init__(self, specs: Sequence[RewardConfig], means: Means) -> None:
+        self.graders = build_graders(specs, means)
+        self.ranges = {grader.name: score_range(grader.spec, grader.range) for grader in self.graders}
         self.names = list(self.ranges)
         self.range = total_range(specs, list(self.ranges.values()))
+        self.compares = any(isinstance(spec, JudgeReward) and spec.mode == "rank" for spec in specs)
+        """Whether a score means something only beside the others in its group."""
 
     def check(self, rows: Iterable[Row]) -> None:
         """Raise InputError for a row that could not be scored."""
-        routed: dict[Grader, list[Row]] = {grader: [] for grader in self._graders}
+        routed: dict[Grader, list[Row]] = {grader: [] for grader in self.graders}
         for row in rows:
-            if not (graders := self._graders_for(row)):
+            if not (graders := self.graders_for(row)):
                 raise InputError(self._why_uncovered(row), row.place)
             for grader in graders:
                 routed[grader].append(row)
@@ -54,20 +45,35 @@ class Scorer:
             elif any(routed.values()):
                 logger.warning('reward "%s" applies to none of the rows: none has %s.', grader.name, grader.spec.when)
 
-    async def score(self, group: Group, state: TrainerState) -> Group:
-        graders = self._graders_for(group.row)
-        grades = dict(zip(graders, await together(grader.grade(group, state) for grader in graders), strict=True))
+    async def score(self, group: Group, occasion: Occasion) -> Group:
+        graders, episodes = self.graders_for(group.row), list(group.episodes)
         logged: dict[str, list[float]] = {}
-        for name, value in (metric for grade in grades.values() for metric in grade.metrics):
-            logged.setdefault(name, []).append(value)
+        for wave in _waves(graders):
+            unmet = {
+                index: _unmet(episode, graders) for index, episode in enumerate(episodes) if not episode.has_failed
+            }
+            for index, name in unmet.items():
+                for grader in wave if name and episodes[index].rewards[name] is not None else ():
+                    episodes[index] = _with(episodes[index], grader.name, 0.0, {"skipped_after": name})
+            if not (live := [index for index, name in unmet.items() if name is None]):
+                continue
+            part = replace(group, episodes=tuple(episodes[index] for index in live))
+            for grader, scores in zip(wave, await all_of(grader.grade(part, occasion) for grader in wave), strict=True):
+                for position, index in enumerate(live):
+                    episodes[index] = _with(episodes[index], grader.name, scores.of(position), scores.notes[position])
+                for name, value in scores.metrics:
+                    logged.setdefault(name, []).append(value)
         return replace(
             group,
-            episodes=tuple(_scored(episode, index, grades) for index, episode in enumerate(group.episodes)),
+            episodes=tuple(replace(episode, reward=_total(episode, graders)) for episode in episodes),
             metrics={**group.metrics, **{name: fmean(values) for name, values in logged.items()}},
         )
 
+    def graders_for(self, row: Row) -> list[Grader]:
+        return [grader for grader in self.graders if applies(grader.spec.when, row.values)]
+
     def close(self) -> None:
-        for grader in self._graders:
+        for grader in self.graders:
             grader.close()
 
     def __enter__(self) -> Self:
@@ -76,49 +82,39 @@ class Scorer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _graders_for(self, row: Row) -> list[Grader]:
-        return [grader for grader in self._graders if applies(grader.spec.when, row.values)]
-
     def _why_uncovered(self, row: Row) -> str:
-        if not self._graders:
+        if not self.graders:
             return "no reward is set. Add one under `rewards`, such as {use: exact_match}."
-        columns = dict.fromkeys(column for grader in self._graders for column in grader.spec.when)
+        columns = dict.fromkeys(column for grader in self.graders for column in grader.spec.when)
         facts = ", ".join(f"{c} is {row.values[c]!r}" if c in row.values else f"{c} is missing" for c in columns)
         return f"no reward applies to this row, where {facts}. Add a reward for it, or widen a `when`."
 
 
-def _build(spec: RewardConfig, functions: Mapping[str, Function], taken: set[str]) -> tuple[Grader, Range | None]:
-    if isinstance(spec, BuiltInSettings):
-        name = spec.name or _unique(spec.use, taken)
-        verifier = Verifier(name, spec)
-        runner = Runner(spec, verifier.score, partial(verifier_function, name, spec))
-        return Grader(name, spec, verifier, runner), score_range(spec, None)
-    function = find_function(spec.use, functions)
-    mark = mark_of(function)
-    name = spec.name or _unique((mark and mark.name) or spec.use.rpartition(":")[2], taken)
-    form = (AnswerFunction if mark else GroupFunction)(name, parameters_of(function, name))
-    runner = Runner(spec, function, None if spec.use in functions else partial(load_object, spec.use))
-    return Grader(name, spec, form, runner), score_range(spec, mark.range if mark else None)
+def _waves(graders: Sequence[Grader]) -> Iterator[Sequence[Grader]]:
+    """Rewards run side by side, except that those after a precondition wait for it."""
+    start = 0
+    for end, grader in enumerate(graders, 1):
+        if grader.spec.required or end == len(graders):
+            yield graders[start:end]
+            start = end
 
 
-def _given_names(specs: Sequence[RewardConfig]) -> set[str]:
-    names = [spec.name for spec in specs if spec.name]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise InputError(f'Two rewards are named "{repeated[0]}". Give each its own `name`.')
-    return set(names)
+def _unmet(episode: Episode, graders: Sequence[Grader]) -> str | None:
+    """The first precondition that the episode has failed, or could not be scored on."""
+    required = (grader.name for grader in graders if grader.spec.required and grader.name in episode.rewards)
+    return next((name for name in required if (episode.rewards[name] or 0) <= 0), None)
 
 
-def _unique(name: str, taken: set[str]) -> str:
-    candidates = [name, *(f"{name}_{number}" for number in range(2, len(taken) + 2))]
-    return next(candidate for candidate in candidates if candidate not in taken)
+def _with(episode: Episode, name: str, score: float | None, notes: dict[str, Any]) -> Episode:
+    """`score` is None if the reward does not apply, and NaN if it failed."""
+    own = {key if episode.notes.get(key, note) == note else f"{name}/{key}": note for key, note in notes.items()}
+    scored = {} if score is None else {name: score if math.isfinite(score) else None}
+    return replace(episode, rewards={**episode.rewards, **scored}, notes={**episode.notes, **own})
 
 
-def _scored(episode: Episode, index: int, grades: Mapping[Grader, Grades]) -> Episode:
-    rewards, notes, total = {}, dict(episode.notes), 0.0
-    for grader, grade in grades.items():
-        for key, note in grade.notes[index].items():
-            notes[key if notes.get(key, note) == note else f"{grader.name}/{key}"] = note
-        if grade.scores is not None:
-            rewards[grader.name] = score = grade.scores[index]
-            total += math.nan if score is None else grader.spec.weight * score
-    return replace(episode, rewards=rewards, reward=total if rewards and math.isfinite(total) else None, notes=notes)
+def _total(episode: Episode, graders: Sequence[Grader]) -> float | None:
+    scores = [
+        (grader.spec.weight, episode.rewards[grader.name]) for grader in graders if grader.name in episode.rewards
+    ]
+    total = sum(math.nan if score is None else weight * score for weight, score in scores)
+    return total if scores and math.isfinite(total) else None

@@ -9,21 +9,23 @@ from fractions import Fraction
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
-from pawl.config.rewards import (
-    BuiltInSettings,
+from pawl.config.verifiers import (
     ContainsReward,
     ExactMatchReward,
     JsonReward,
     LengthReward,
     NumberReward,
     RegexReward,
+    VerifierSettings,
 )
-from pawl.episode import Episode, Row
+from pawl.episode import Episode, Row, after_reasoning
 from pawl.errors import InputError
+from pawl.json_text import json_object, last_json_object
 from pawl.rewards.calls import Call, Function, TrainerState
 from pawl.rewards.columns import require_column
-from pawl.rewards.json_text import json_object, last_json_object
+from pawl.rewards.grading import FunctionGrader, Grader
 from pawl.rewards.number_text import final_number
+from pawl.rewards.runners import Runner
 
 
 class Answer(NamedTuple):
@@ -36,7 +38,7 @@ class Verifier:
 
     per_answer: ClassVar[bool] = True
 
-    def __init__(self, name: str, spec: BuiltInSettings) -> None:
+    def __init__(self, name: str, spec: VerifierSettings) -> None:
         self.name, self._spec = name, spec
         self._parse, self._grade = _rules(name, spec)
 
@@ -65,17 +67,17 @@ class Verifier:
         return 0.0 if text is None else float(self._grade(Answer(text.strip(), tokens), parsed))
 
 
-def verifier_function(name: str, spec: BuiltInSettings) -> Function:
+def verifier_grader(name: str, spec: VerifierSettings) -> Grader:
+    verifier = Verifier(name, spec)
+    runner = Runner(spec, verifier.score, partial(verifier_function, name, spec))
+    return FunctionGrader(name, spec, (0.0, 1.0), verifier, runner)
+
+
+def verifier_function(name: str, spec: VerifierSettings) -> Function:
     return Verifier(name, spec).score
 
 
-def after_reasoning(message: str) -> str | None:
-    """What follows the reasoning block, or None if the block never closes."""
-    text = message.rpartition("</think>")[2]
-    return None if "<think>" in text else text
-
-
-def _rules(name: str, spec: BuiltInSettings) -> tuple[Callable[[Any], Any], Callable[[Answer, Any], float]]:
+def _rules(name: str, spec: VerifierSettings) -> tuple[Callable[[Any], Any], Callable[[Answer, Any], float]]:
     """How to parse a reference (raising ValueError), and how to grade an answer against the result."""
     match spec:
         case ExactMatchReward():

@@ -1,54 +1,121 @@
 """Playing episodes: the sampler and an environment take turns."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+import logging
+import time
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
-from pawl.envs.env import Env
-from pawl.episode import Episode, Group, Message, Row, Turn
+from pawl.config.envs import EnvConfig
+from pawl.envs.env import Env, EnvFailure, Problem, World
+from pawl.episode import Ending, Episode, Group, Row
 from pawl.rollout.prompter import Prompter
-from pawl.rollout.seeds import derive_seed
 from pawl.sampling.sampler import Decoding, Request, Sampler
+from pawl.seeds import derive_seed
+from pawl.threads import all_of
 
 T = TypeVar("T")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Player:
     sampler: Sampler
     prompter: Prompter
-    new_env: Callable[[], Env]
+    world: World
+    limits: EnvConfig
     slot: str
     decoding: Decoding
     group_size: int
     seed: int
+    _reported: set[Ending] = field(default_factory=set)
 
     async def play(self, row: Row, draw: int) -> Group:
-        episodes = await all_of(self._episode(row, draw, member) for member in range(self.group_size))
-        return Group(draw, row, tuple(episodes))
+        return (await play_together([self], row, draw))[0]
 
-    async def _episode(self, row: Row, draw: int, member: int) -> Episode:
-        env = self.new_env()
-        opening = await env.reset(row)
-        replies: tuple[Message, ...] = ()
-        turns: tuple[Turn, ...] = ()
-        while True:
-            prompt = self.prompter.encode((*opening, *replies) if replies else opening)
-            seed = derive_seed(self.seed, draw, member, len(turns))
-            turn = await self.sampler.sample(Request(prompt, self.decoding, self.slot, seed))
-            message = {"role": "assistant", "content": self.prompter.renderer.answer(prompt, turn.sampled_ids)}
-            step = await env.step(message)
-            replies, turns = (*replies, message, *step.messages), (*turns, turn)
+    async def attempt(self, problem: Problem, draw: int) -> Group:
+        episodes = await all_of(self._episode(problem, draw, member) for member in range(self.group_size))
+        return Group(draw, problem.row, tuple(episodes))
+
+    async def _episode(self, problem: Problem, draw: int, member: int) -> Episode:
+        env = problem.new_env(derive_seed(self.seed, draw, member, "env"))
+        match = _Match(self, env, problem.row, draw, member)
+        try:
+            return await match.play()
+        except (EnvFailure, _OutOfTime) as failure:
+            ending: Ending = "max_seconds" if isinstance(failure, _OutOfTime) else "env_error"
+            if ending not in self._reported:
+                self._reported.add(ending)
+                message = "%s  An episode is unscored: %s. Later ones are noted in rollouts.jsonl only."
+                log.warning(message, problem.row.place, failure)
+            return replace(match.episode, ending=ending, notes={**match.episode.notes, "env/error": str(failure)})
+        finally:
+            self.sampler.forget(match)
+            await env.close()
+
+
+async def play_together(players: Sequence[Player], row: Row, draw: int) -> list[Group]:
+    """A group from each player, on one and the same problem."""
+    async with players[0].world.pose(row, derive_seed(players[0].seed, draw, "problem")) as problem:
+        return await all_of(player.attempt(problem, draw) for player in players)
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+class _Match:
+    """One episode as it unfolds."""
+
+    def __init__(self, player: Player, env: Env, row: Row, draw: int, member: int) -> None:
+        self._player, self._env, self._row, self._draw, self._member = player, env, row, draw, member
+        self._seconds_left = player.limits.max_seconds
+        self.episode = Episode(row.messages, (), ())
+
+    async def play(self) -> Episode:
+        self.episode = Episode(await self._in_time(self._env.reset(self._row)), (), ())
+        for _ in range(self._player.limits.max_turns):
+            if (request := self._next_request()) is None:
+                return replace(self.episode, ending="max_total_tokens")
+            turn = await self._player.sampler.sample(request)
+            said = self._player.prompter.renderer.answer(turn.prompt_ids, turn.sampled_ids)
+            message, before = {"role": "assistant", "content": said}, self.episode
+            self.episode = replace(before, replies=(*before.replies, message), turns=(*before.turns, turn))
+            step = await self._in_time(self._env.step(message))
+            self.episode = replace(
+                self.episode,
+                replies=(*self.episode.replies, *step.messages),
+                turn_rewards=(*before.turn_rewards, step.reward),
+                notes={**before.notes, **step.notes},
+            )
             if step.done:
-                return Episode(opening, replies, turns)
+                return self.episode
+        return replace(self.episode, ending="max_turns")
 
+    def _next_request(self) -> Request | None:
+        """None if the episode has no room for another turn."""
+        player, episode, decoding = self._player, self.episode, self._player.decoding
+        if episode.turns:
+            prompt = player.prompter.renderer.continued(episode.turns[-1], episode.messages, self._row.tools)
+        else:
+            prompt = player.prompter.encode(episode.opening, self._row.tools)
+        if (room := player.prompter.context - len(prompt)) < 1:
+            return None
+        if room < decoding.max_tokens:
+            decoding = replace(decoding, max_tokens=room, min_tokens=min(decoding.min_tokens, room))
+        seed = derive_seed(player.seed, self._draw, self._member, len(episode.turns))
+        return Request(prompt, decoding, player.slot, seed, self._draw, self if player.limits.max_turns > 1 else None)
 
-async def all_of(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Like `asyncio.gather`, but the first failure ends the rest."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(job) for job in jobs]
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from failures.exceptions[0].__cause__
-    return [task.result() for task in tasks]
+    async def _in_time(self, response: Awaitable[T]) -> T:
+        """Only the environment's time counts: the sampler's depends on what else is in its queue."""
+        if self._seconds_left is None:
+            return await response
+        started = time.monotonic()
+        try:
+            return await asyncio.wait_for(response, self._seconds_left)
+        except TimeoutError:
+            raise _OutOfTime(f"its environment took over {self._player.limits.max_seconds:g} s") from None
+        finally:
+            self._seconds_left -= time.monotonic() - started

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pawl.config.settings import SamplingConfig
-from pawl.episode import Message, Row, Tokens
+from pawl.episode import Message, Row, Tokens, Tools
 from pawl.errors import InputError
 from pawl.model.renderer import Renderer
 from pawl.model.truncation import truncate
@@ -15,12 +15,21 @@ log = logging.getLogger(__name__)
 
 
 class Prompter:
-    def __init__(self, renderer: Renderer, settings: SamplingConfig, context_length: int | None) -> None:
+    def __init__(
+        self,
+        renderer: Renderer,
+        settings: SamplingConfig,
+        context_length: int | None,
+        max_total_tokens: int | None = None,
+    ) -> None:
         self.renderer, self._settings = renderer, settings
-        room = (context_length or 2**31) - settings.max_completion_length
+        self.context = min(context_length or 2**31, max_total_tokens or 2**31)
+        """The most tokens in an episode."""
+        room = self.context - settings.max_completion_length
         if room < (settings.max_prompt_length or 1):
+            bound = "env.max_total_tokens, which is" if self.context == max_total_tokens else "this model's context of"
             raise InputError(
-                f"The prompt and the answer must together fit this model's context of {context_length} tokens. "
+                f"The prompt and the answer must together fit {bound} {self.context} tokens. "
                 f"Lower sampling.max_completion_length{' or max_prompt_length' * bool(settings.max_prompt_length)}."
             )
         self.limit = settings.max_prompt_length or room
@@ -43,32 +52,36 @@ class Prompter:
         """As the model will be used: a minimum length could hide that it has learnt to say nothing."""
         return replace(self.decoding, temperature=temperature, min_tokens=0)
 
-    def encode(self, messages: Sequence[Message]) -> Tokens:
+    def encode(self, messages: Sequence[Message], tools: Tools = ()) -> Tokens:
         if self._last is None or self._last[0] is not messages:  # the members of a group ask one after another
-            ids = self.renderer.encode(messages)
+            ids = self.renderer.encode(messages, tools)
             if len(ids) > self.limit:
                 if not self.truncated:
                     log.warning(
                         "A prompt has %d tokens. Such prompts are cut from the left to %d.", len(ids), self.limit
                     )
                 self.truncated += 1
-                ids = truncate(self.renderer, messages, self.limit)
+                ids = truncate(self.renderer, messages, self.limit, tools)
             self._last = messages, ids
         return self._last[1]
+
+    def length(self, row: Row) -> int:
+        """In tokens, before any cut. 0 for a row that leaves the opening to its environment."""
+        return len(self.renderer.encode(row.messages, row.tools)) if row.has_prompt else 0
 
     def usable(self, rows: Sequence[Row], what: str) -> tuple[Row, ...]:
         """Apply `long_prompts`, and try the chat template on each order of roles. `what` names the rows in messages."""
         for row in {tuple(message["role"] for message in row.messages): row for row in reversed(rows)}.values():
             try:
-                if len(self.renderer.encode(row.messages)) > self.limit:
-                    truncate(self.renderer, row.messages, self.limit)
+                if self.length(row) > self.limit:
+                    truncate(self.renderer, row.messages, self.limit, row.tools)
             except InputError as error:
                 raise InputError(str(error), row.place) from None
         if self._settings.long_prompts == "truncate":
             return tuple(rows)
         kept = []
         for row in rows:
-            if (length := len(self.renderer.encode(row.messages))) <= self.limit:
+            if (length := self.length(row)) <= self.limit:
                 kept.append(row)
             elif self._settings.long_prompts == "error":
                 fix = "Raise sampling.max_prompt_length, or set sampling.long_prompts to truncate or drop."

@@ -7,9 +7,11 @@ from pawl.advantages import is_tied
 from pawl.config.settings import TrainConfig
 from pawl.episode import Group, Row
 from pawl.rewards.calls import TrainerState
+from pawl.rewards.grading import Occasion
 from pawl.rewards.scorer import Scorer
-from pawl.rollout.player import Player, all_of
-from pawl.rollout.seeds import row_index
+from pawl.rollout.player import Player
+from pawl.seeds import row_index
+from pawl.threads import all_of
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Scheduler:
 
         async def scored(draw: int) -> Group:
             row = self.rows[row_index(draw, len(self.rows), self.settings.seed)]
-            return await self.scorer.score(await self.player.play(row, draw), state)
+            return await self.scorer.score(await self.player.play(row, draw), Occasion(state))
 
         truncated_before = self.player.prompter.truncated
         groups = await all_of(scored(first_draw + index) for index in range(self.settings.prompts_per_step))

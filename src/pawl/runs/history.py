@@ -31,4 +31,4 @@ def _prompts(file: Path) -> Iterator[bytes]:
     with file.open("rb") as lines:
         for line in lines:
             if line.endswith(b"\n"):  # a run that is still going may be part-way through its last
-                yield prompt_key(Row({}, "", tuple(json.loads(line)["messages"][:-1]), is_text=False))
+                yield bytes.fromhex(json.loads(line)["prompt_key"])

@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from pawl.advantages import is_tied, scores
+from pawl.data.splits import prompt_key
 from pawl.episode import Group
 
 NAMES = ("metrics", "rollouts", "watch")
@@ -44,20 +45,22 @@ def batch_metrics(groups: Sequence[Group]) -> dict[str, Any]:
     logprobs = [logprob for episode in episodes for turn in episode.turns for logprob in turn.logprobs]
     named = [{f"reward/{name}": value for name, value in episode.rewards.items()} for episode in episodes]
     reported = [{f"logged/{name}": value for name, value in group.metrics.items()} for group in groups]
+    by_task = [{f"task/{group.row.task}": e.reward} for group in groups if group.row.task for e in group.episodes]
     values: dict[str, list[float | None]] = defaultdict(list)
-    for entry in named + reported:
+    for entry in named + by_task + reported:
         for key, value in entry.items():
             values[key].append(value)
     return {
         "reward": mean(scores(groups)),
         **{key: mean(column) for key, column in values.items()},
-        "entropy": -fmean(logprobs),
+        "entropy": -fmean(logprobs) if logprobs else None,
         "completion_tokens": len(logprobs),
         "groups": len(groups),
         "episodes": len(episodes),
+        "turns": sum(len(episode.turns) for episode in episodes),
         "tied_groups": sum(map(is_tied, groups)),
         "unscored": sum(episode.reward is None for episode in episodes),
-        "truncated_completions": sum(episode.stop_reason == "length" for episode in episodes),
+        "truncated_completions": sum(episode.is_truncated for episode in episodes),
         "stale_dropped": 0,  # each batch is sampled by the adapter that trains on it
     }
 
@@ -70,11 +73,15 @@ def rollout_lines(step: int, groups: Sequence[Group]) -> Iterator[dict[str, Any]
                 "group": group.draw,
                 "row": group.row.values,
                 "place": group.row.place,
-                "messages": [*episode.opening, *episode.replies],
+                "prompt_key": prompt_key(group.row).hex(),
+                "task": group.row.task,
+                "messages": episode.messages,
+                "opening": len(episode.opening),
+                "turn_rewards": episode.turn_rewards,
                 "rewards": episode.rewards,
                 "reward": episode.reward,
                 "advantage": episode.advantage,
-                "policy_version": episode.turns[0].policy_version,
+                "policy_version": min((turn.policy_version for turn in episode.turns), default=None),
                 "stop_reason": episode.stop_reason,
                 "completion_tokens": episode.sampled_tokens,
                 "notes": episode.notes,

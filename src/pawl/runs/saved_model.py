@@ -57,6 +57,7 @@ def note_for(config: Config, base: ModelConfig) -> dict[str, Any]:
         "chat_template_kwargs": config.model.chat_template_kwargs,
         "prompt": config.data.prompt,
         "system": config.data.system,
+        "constants": config.constants,
         "sampling": config.sampling.model_dump(include=_SERVED) | {"temperature": config.gate.temperature},
     }
 

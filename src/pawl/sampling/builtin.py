@@ -1,7 +1,7 @@
 """The built-in engine as a Sampler: requests come from the event loop, and steps run on the model's thread."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from pawl.episode import Turn
 from pawl.model.lora import Adapter, copy_adapter
@@ -18,12 +18,17 @@ class BuiltinSampler:
         self._slots: dict[str, Snapshot] = {}
         self._arrivals: list[Sequence] = []
         self._pending: dict[Sequence, asyncio.Future[Turn]] = {}
+        self._conversations: set[Hashable] = set()
+        self._forgotten: list[Hashable] = []
+        self._engine: Engine | None = None
         self._driver: asyncio.Task[None] | None = None
 
     async def sample(self, request: Request) -> Turn:
         sequence = Sequence(request, self._slots[request.slot])
         self._pending[sequence] = turn = asyncio.get_running_loop().create_future()
         self._arrivals.append(sequence)
+        if request.conversation is not None:
+            self._conversations.add(request.conversation)
         if self._driver is None:
             # It starts after the tasks that are ready now, so requests made together are batched the same way
             # every time. Exact resume needs that: the shape of a batch changes the last bits of its results.
@@ -38,18 +43,30 @@ class BuiltinSampler:
         copy = await self._worker(copy_adapter, adapter, self._policy.device, self._policy.dtype)
         self._slots[slot] = Snapshot(copy, version)
 
+    def forget(self, conversation: Hashable) -> None:
+        if conversation in self._conversations:
+            self._conversations.remove(conversation)
+            self._forgotten.append(conversation)
+            self._rest()
+
     async def _drive(self) -> None:
-        """The engine lives only while there is work, which leaves its cache's memory to the trainer in between."""
         try:
-            engine = Engine(self._policy, self._limits, self._decode)
+            engine = self._engine = self._engine or Engine(self._policy, self._limits, self._decode)
             while self._pending:
-                arrivals, self._arrivals = self._arrivals, []
-                for sequence in await self._worker(engine.step, arrivals):
+                news, self._arrivals, self._forgotten = (self._arrivals, self._forgotten), [], []
+                for sequence in await self._worker(engine.step, *news):
                     if (turn := self._pending.pop(sequence, None)) and not turn.done():
                         turn.set_result(sequence.turn())
         except Exception as error:
+            self._engine = None
             for turn in self._pending.values():
                 if not turn.done():
                     turn.set_exception(error)
         finally:
             self._driver = None
+            self._rest()
+
+    def _rest(self) -> None:
+        """The engine lives only while there is work, which leaves its cache's memory to the trainer in between."""
+        if self._driver is None and not self._conversations:
+            self._engine, self._forgotten = None, []

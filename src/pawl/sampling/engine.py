@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -45,8 +45,10 @@ class Engine:
         self._folded: dict[Snapshot, Adapter | Folded] = {}
 
     @torch.inference_mode()
-    def step(self, arrivals: list[Sequence]) -> list[Sequence]:
+    def step(self, arrivals: list[Sequence], forgotten: Iterable[Hashable] = ()) -> list[Sequence]:
         """Returns the sequences that ended."""
+        for conversation in forgotten:
+            self.cache.forget(conversation)
         self._waiting += arrivals
         self._admit()
         batches = _grouped(self._running, lambda sequence: sequence.snapshot)

@@ -4,6 +4,7 @@ A group's prompt is still computed once. Finished rows leave, but new ones wait 
 """
 
 import inspect
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -50,6 +51,9 @@ class PlainCache:
         del self._rows[sequence]
         if not self._rows:
             self._cache = None
+
+    def forget(self, conversation: Hashable) -> None:
+        """Nothing is kept between turns."""
 
     def _prefill(self, sequences: list[Sequence]) -> tuple[Tensor, list[int]]:
         prompts = list(dict.fromkeys(sequence.prompt for sequence in sequences))

@@ -4,6 +4,7 @@ That covers a system prompt, a group's prompt, and answers for as long as they a
 """
 
 from collections import deque
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,6 +40,7 @@ class PrefixCache:
         self._reserved = 0
         self._paths: dict[Sequence, _Path] = {}
         self._finished: deque[Indices] = deque()
+        self._paused: dict[Hashable, Indices] = {}
         self._pools: dict[int, Tensor] = {}
 
     def __len__(self) -> int:
@@ -50,8 +52,9 @@ class PrefixCache:
         path = _Path(np.empty(len(sequence.prompt) + sequence.decoding.max_tokens, np.int64))
         self._follow(sequence, path, sequence.prompt)
         needed = len(path.slots) - path.length
-        while self._finished and len(self) + self._reserved + needed > self._capacity:
-            self._let_go(self._finished.popleft())
+        while (self._finished or self._paused) and len(self) + self._reserved + needed > self._capacity:
+            # The conversation that paused last is the one whose next turn is furthest off.
+            self._let_go(self._finished.popleft() if self._finished else self._paused.popitem()[1])
         if self._paths and len(self) + self._reserved + needed > self._capacity:
             self._let_go(path.slots[: path.length])
             return None
@@ -87,9 +90,17 @@ class PrefixCache:
         """Its tokens stay for a while, in case those that are waiting begin with them."""
         path = self._paths.pop(sequence)
         self._reserved -= len(path.slots) - path.length
+        if sequence.conversation is not None and not sequence.abandoned:
+            self.forget(sequence.conversation)
+            self._paused[sequence.conversation] = path.slots[: path.length]
+            return
         self._finished.append(path.slots[: path.length])
         if len(self._finished) > self._keep_finished:
             self._let_go(self._finished.popleft())
+
+    def forget(self, conversation: Hashable) -> None:
+        if conversation in self._paused:
+            self._let_go(self._paused.pop(conversation))
 
     def _follow(self, sequence: Sequence, path: _Path, tokens: tuple[int, ...]) -> int:
         """Extend `path` along as many of `tokens` as the trie has already."""

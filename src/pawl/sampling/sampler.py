@@ -1,10 +1,14 @@
 """What the rest of pawl asks of anything that samples."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Protocol
 
 from pawl.episode import Tokens, Turn
 from pawl.model.lora import Adapter
+
+BASE_SLOT = "base"
+"""Every stage keeps the base, with no adapter, in this slot."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,8 @@ class Decoding:
     repetition_penalty: float = 1.0
     stop_ids: frozenset[int] = frozenset()
     stop_strings: tuple[str, ...] = ()
+    alternatives: int = 0
+    """How many of the likeliest tokens to report at each position."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,10 @@ class Request:
     slot: str
     """Which adapter answers, by the name that `Sampler.update` gave it."""
     seed: int
+    group: int = 0
+    """Requests of one group share their prompt, so they are best served from one cache."""
+    conversation: Hashable | None = None
+    """Set if a later turn may continue this one. Its cache is then worth keeping, until `Sampler.forget`."""
 
 
 class Sampler(Protocol):
@@ -38,3 +48,6 @@ class Sampler(Protocol):
 
     async def update(self, slot: str, adapter: Adapter, version: int = 0) -> None:
         """Put a copy of `adapter` in `slot`, for the requests from now on."""
+
+    def forget(self, conversation: Hashable) -> None:
+        """It has had its last turn."""

@@ -21,6 +21,8 @@ class Sequence:
     def __init__(self, request: Request, snapshot: Snapshot) -> None:
         self.prompt, self.decoding, self.snapshot = request.prompt_ids, request.decoding, snapshot
         self.random = random.Random(request.seed)  # its own stream, so that a draw does not depend on the batch
+        self.conversation = request.conversation
+        self.alternatives: list[dict[int, float]] = []
         self.sampled: list[int] = []
         self.logprobs: list[float] = []
         self.stop_reason: StopReason | None = None
@@ -38,7 +40,8 @@ class Sequence:
 
     def turn(self) -> Turn:
         assert self.stop_reason is not None
-        return Turn(self.prompt, tuple(self.sampled), tuple(self.logprobs), self.snapshot.version, self.stop_reason)
+        sampled, logprobs, alternatives = tuple(self.sampled), tuple(self.logprobs), tuple(self.alternatives)
+        return Turn(self.prompt, sampled, logprobs, self.snapshot.version, self.stop_reason, alternatives)
 
     def _said_stop_string(self, decode: Callable[[list[int]], str]) -> bool:
         strings = self.decoding.stop_strings

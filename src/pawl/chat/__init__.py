@@ -1,0 +1,1 @@
+"""The Chat seam: a frozen model to talk to."""

@@ -1,0 +1,40 @@
+"""Replies on disk, by the content of their question. A file each, so that any number of processes can share them."""
+
+import hashlib
+import json
+import logging
+import uuid
+from dataclasses import asdict
+from pathlib import Path
+
+from pawl.chat.chat import Ask, Reply
+
+log = logging.getLogger(__name__)
+
+
+class ReplyCache:
+    def __init__(self, folder: Path, identity: str) -> None:
+        self._folder, self._identity = folder, identity
+        self._has_warned = False
+
+    def get(self, ask: Ask) -> Reply | None:
+        try:
+            return Reply(**json.loads(self._path(ask).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return None
+
+    def put(self, ask: Ask, reply: Reply) -> None:
+        path = self._path(ask)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            staged = path.with_suffix(f".{uuid.uuid4().hex}")
+            staged.write_text(json.dumps(asdict(reply)), encoding="utf-8")
+            staged.replace(path)
+        except OSError as error:
+            if not self._has_warned:
+                log.warning("Replies cannot be kept in %s: %s.", self._folder, error.strerror)
+            self._has_warned = True
+
+    def _path(self, ask: Ask) -> Path:
+        key = hashlib.sha256(json.dumps([self._identity, asdict(ask)], sort_keys=True).encode()).hexdigest()
+        return self._folder / key[:2] / f"{key[2:]}.json"

@@ -1,0 +1,49 @@
+"""What judges and counterparts ask of a frozen model. They cannot tell a server from a local one."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from pawl.config.chat import ChatSettings
+from pawl.episode import Message
+
+
+@dataclass(frozen=True)
+class Ask:
+    messages: tuple[Message, ...]
+    max_tokens: int
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int = 0
+    alternatives: int = 0
+    """How many of the likeliest first tokens to report."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    is_cut_off: bool = False
+    spent_tokens: int = 0
+    """Of the prompt and the reply together."""
+    first_tokens: Mapping[str, float] | None = None
+    """Their probabilities, by their text. None if they were not asked for, or the server offers none."""
+
+
+class Unanswered(Exception):
+    """There is no reply to this question, though there may be to others. Its episode is unscored."""
+
+
+class TooLong(Unanswered):
+    """The question does not fit the model's context."""
+
+
+class Chat(Protocol):
+    identity: str
+    """Equal for two chats only if they would give the same replies."""
+
+    async def reply(self, ask: Ask) -> Reply:
+        """Raises `Unanswered`, or `RunError` if no question will be answered."""
+
+
+OpenChat = Callable[[str, ChatSettings], Chat]
+"""Given the name of whoever needs it, and their settings."""

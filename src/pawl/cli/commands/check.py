@@ -1,0 +1,49 @@
+"""`pawl check`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from rich.text import Text
+
+import pawl
+from pawl.cli.arguments import ConfigFile, Json, Overrides, load
+from pawl.cli.results import Parts
+from pawl.cli.terminal import terminal
+
+if TYPE_CHECKING:
+    from pawl.jobs.check import Findings
+
+
+def command(config: ConfigFile, overrides: Overrides = None, json: Json = False) -> None:
+    """Validate the config, data and rewards without loading weights, and show what a run would be."""
+    with terminal(json) as show:
+        settings = load(config, overrides)
+        findings = pawl.check(settings)
+        show(findings.to_json(), _summary(findings))
+
+
+def _summary(findings: Findings) -> Parts:
+    tokens, gain, gate = findings.prompt_tokens, findings.smallest_detectable_gain, findings.config["gate"]
+    yield Text("The first prompt, as the model sees it:", style="bold")
+    yield findings.first_prompt + "\n"
+    rows = f"{findings.train_rows:,} to train on, {findings.watch_rows:,} to watch, {findings.eval_rows:,} to confirm"
+    cut = f"; {tokens['over']:,} of {tokens['counted']:,} will be cut to {tokens['limit']}" if tokens["over"] else ""
+    memory = f"about {findings.memory_gb:.1f} of {findings.device_memory_gb:.0f} GB"
+    yield f"rows     {rows}"
+    yield f"prompts  {tokens['min']} to {tokens['max']} tokens, median {tokens['median']}{cut}"
+    yield f"rewards  {', '.join(findings.rewards)}"
+    yield f"training {findings.steps:,} steps, {findings.trainable_parameters:,} parameters, {findings.path} path"
+    yield f"memory   {memory}, in {findings.dtype} on {findings.device}"
+    if not gate["enabled"]:
+        yield "gate     off"
+        return
+    yield f"gate     decided by {findings.metrics[0]}; " + (
+        f"on a right-or-wrong score, these rows can show a gain of about {gain * 100:.0f} points or more"
+        if gain
+        else "these rows are too few to show any gain"
+    )
+    if not gain or gain > 0.15:
+        yield "         Hold out more rows. If a run is inconclusive, `pawl export` still gives you its model."
+    if not gate["metrics"]:
+        yield "         That is the training reward. Add gate.metrics to catch a model that only games it."

@@ -1,0 +1,40 @@
+"""`pawl train`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
+
+import pawl
+from pawl.cli.arguments import ConfigFile, Json, Overrides, Resume, load
+from pawl.cli.results import Parts, judged, paths, quoted, short
+from pawl.cli.terminal import NEGATIVE_VERDICT, terminal
+
+if TYPE_CHECKING:
+    from pawl.jobs.train import Result
+
+
+def command(config: ConfigFile, overrides: Overrides = None, resume: Resume = False, json: Json = False) -> None:
+    """Train with GRPO, gate the result on held-out rows, and merge it if it is promoted."""
+    with terminal(json) as show:
+        settings = load(config, overrides)
+        result = pawl.train(settings, resume=resume)
+        show(paths(result) | {"gate": result.verdict and result.verdict.to_json()}, _summary(result))
+    raise typer.Exit(NEGATIVE_VERDICT if result.verdict and not result.verdict.promoted else 0)
+
+
+def _summary(result: Result) -> Parts:
+    from pawl.jobs.export import serve_command
+
+    yield f"\nadapter  {short(result.adapter)}"
+    if result.model:
+        yield f"model    {short(result.model)}"
+    if result.verdict is None or result.verdict.promoted:
+        yield f"try it   pawl sample {quoted(result.run_dir)} PROMPT"
+        yield f"serve it {serve_command(Path(short(result.model or result.adapter)))}"
+    else:
+        yield f"No model was merged. If you disagree with the verdict: pawl export {quoted(result.run_dir)} DIR"
+    if result.verdict:
+        yield from judged(result.verdict)

@@ -1,0 +1,62 @@
+"""All that can be known of a model without its weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pawl.config.settings import ModelConfig, SamplingConfig
+from pawl.errors import InputError
+from pawl.model import hardware, loading
+from pawl.model.adapter_files import load_adapter
+from pawl.model.lora import BASE, Adapter
+from pawl.model.renderer import Renderer
+from pawl.model.sizing import Footprint
+from pawl.rollout.prompter import Prompter
+from pawl.runs.saved_model import find_model, needs_float32
+from pawl.sampling.engine import Limits
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    settings: ModelConfig
+    sampling: SamplingConfig
+    skeleton: Any
+    prompter: Prompter
+    device: torch.device
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, settings: ModelConfig, sampling: SamplingConfig, max_total_tokens: int | None = None) -> "Blueprint":
+        device = hardware.choose_device(settings.device)
+        if device.type == "cpu":
+            hardware.keep_freed_memory()
+        if Path(settings.name).is_dir() and not (Path(settings.name) / "config.json").exists():
+            fix = "For a run or an adapter, name its base model here and set model.adapter to the folder."
+            raise InputError(f"{settings.name} has no config.json. {fix}", "model.name")
+        skeleton = loading.load_skeleton(settings)
+        renderer = Renderer(loading.load_tokenizer(settings), settings, loading.declared_eos_ids(settings, skeleton))
+        prompter = Prompter(renderer, sampling, loading.context_length(skeleton), max_total_tokens)
+        dtype = "float32" if settings.dtype == "auto" and needs_float32(Path(settings.name)) else settings.dtype
+        return cls(settings, sampling, skeleton, prompter, device, hardware.choose_dtype(dtype, device))
+
+    @property
+    def base(self) -> ModelConfig:
+        """The settings, pinned to the commit that was read."""
+        return self.settings.model_copy(update={"revision": loading.resolved_revision(self.settings)})
+
+    def read_adapter(self, name: str | Path | None) -> Adapter:
+        if name is None:
+            return BASE
+        if (folder := find_model(name).adapter) is None:
+            raise InputError(f'"{name}" is not an adapter. A full model goes in model.name.', "model.adapter")
+        return load_adapter(folder, self.skeleton)
+
+    def limits(self, footprint: Footprint) -> Limits:
+        batch, cache = self.sampling.max_batch_size, self.sampling.cache_tokens
+        return Limits(
+            batch_size=footprint.max_batch_size if batch == "auto" else batch,
+            cache_tokens=footprint.cache_tokens if cache == "auto" else cache,
+            prefill_tokens=footprint.token_budget,
+        )

@@ -1,0 +1,52 @@
+"""`env.use`: the world that a job plays in, and the rows that go with it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from pawl.chat.chat import OpenChat
+from pawl.config.envs import ClassEnv, DialogueEnv, SingleEnv, ToolsEnv
+from pawl.config.settings import Config
+from pawl.data.prompts import Templating
+from pawl.data.splits import Splits, load_splits
+from pawl.envs.dialogue import Dialogue, Script
+from pawl.envs.env import RowWorld, World
+from pawl.envs.single import Single
+from pawl.envs.tools import Toolbox, ToolUse
+from pawl.envs.user_class import UserEnv, load_class
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The rows that are not in `data`."""
+
+    rows: Iterable[Any] | None
+    eval_rows: Iterable[Any] | None
+    suites: Sequence[str]
+
+
+def open_world(config: Config, sources: Sources, open_chat: OpenChat) -> tuple[World, Splits]:
+    env, watch = config.env, config.run.eval_steps > 0
+
+    def load(**templating: Any) -> Splits:
+        return load_splits(
+            config.data, watch=watch, templating=Templating(config.constants, **templating), **vars(sources)
+        )
+
+    match env:
+        case SingleEnv():
+            return RowWorld(lambda *_: Single()), load()
+        case DialogueEnv():
+            script = Script(env, open_chat("counterpart", env.counterpart), config.constants)
+            splits = load(needs_prompt=env.opens == "policy", also_posed_by=script.variables)
+            for row in splits.rows:
+                script.check(row)
+            return RowWorld(partial(Dialogue, script)), splits
+        case ToolsEnv():
+            toolbox = Toolbox(env)
+            return RowWorld(lambda *_: ToolUse(toolbox)), load(tools=[tool.offer for tool in toolbox.tools.values()])
+        case ClassEnv():
+            make = load_class(env)
+            return RowWorld(lambda seed, _: UserEnv(make, seed)), load(needs_prompt=False, also_posed_by=None)
+    raise AssertionError(env.use)

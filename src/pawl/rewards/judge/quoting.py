@@ -1,0 +1,53 @@
+"""Episodes as a judge reads them: data between tags that the data cannot close."""
+
+import hashlib
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from pawl.episode import Episode, Message, spoken
+
+_TAGS = ("conversation", "reference", "answer", "system", "developer", "user", "assistant", "tool")
+_OPENS_A_TAG = re.compile(rf"[<\uff1c](?=[^\w<\uff1c]{{0,8}}({'|'.join(_TAGS)}))", re.IGNORECASE)
+
+
+class Quoter:
+    def __init__(self, include_reasoning: bool, room: int | None = None) -> None:
+        """A text of more than `room` characters loses its middle."""
+        self._include_reasoning, self._room = include_reasoning, room
+
+    def conversation(self, opening: Sequence[Message]) -> str:
+        return tagged("conversation", self._messages(opening))
+
+    def answer(self, episode: Episode) -> str:
+        """All that followed the opening."""
+        if len(episode.replies) == 1:
+            return self.text(self._content(episode.replies[0]))
+        return self._messages(episode.replies)
+
+    def text(self, text: str) -> str:
+        if self._room is not None and (excess := len(text) - self._room) > 0:
+            half = self._room // 2
+            text = f"{text[:half]}\n[{excess:,} characters are left out here]\n{text[half + excess :]}"
+        return _OPENS_A_TAG.sub("&lt;", text)
+
+    def _messages(self, messages: Sequence[Message]) -> str:
+        return "\n".join(tagged(message["role"], self.text(self._content(message))) for message in messages)
+
+    def _content(self, message: Message) -> str:
+        is_private = message["role"] == "assistant" and not self._include_reasoning
+        return spoken(message["content"]) if is_private else message["content"]
+
+
+def tagged(tag: str, content: str) -> str:
+    return f"<{tag}>\n{content}\n</{tag}>"
+
+
+def unused_word(words: Sequence[str], quoted: str) -> str:
+    """The word that the judge is to put before its verdict.
+
+    It is one that `quoted` does not hold, so a judge that repeats an answer cannot seem to give that answer's grade.
+    """
+    letters = "".join(filter(str.isalnum, unicodedata.normalize("NFKC", quoted).casefold()))
+    unforeseeable = words[0] + hashlib.sha256(quoted.encode(errors="replace")).hexdigest()[:6]
+    return next((word for word in words if word.casefold() not in letters), unforeseeable)
