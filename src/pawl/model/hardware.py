@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 import platform
 from functools import cache
 from pathlib import Path
@@ -13,9 +14,15 @@ from pawl.errors import InputError
 
 
 def choose_device(setting: str) -> torch.device:
+    """Under `torchrun`, each process takes the GPU of its local rank, unless the setting names one."""
     found = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     if setting == "auto":
-        return torch.device(next(kind for kind, count in found.items() if count))
+        setting = next(kind for kind, count in found.items() if count)
+    if setting == "cuda" and found["cuda"] and (rank := os.environ.get("LOCAL_RANK", "")).isdecimal():
+        if int(rank) >= found["cuda"]:
+            cause = f"This process has local rank {rank}, and PyTorch finds {found['cuda']} GPUs on this machine."
+            raise InputError(f"{cause} Start one process for each GPU.", "model.device")
+        return torch.device("cuda", int(rank))
     device = torch.device(setting)
     if (device.index or 0) >= found[device.type]:
         raise InputError(f"PyTorch finds no {setting} device on this machine. Use auto or cpu.", "model.device")
