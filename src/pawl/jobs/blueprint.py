@@ -1,5 +1,6 @@
 """All that can be known of a model without its weights."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,14 @@ from pawl.errors import InputError
 from pawl.model import hardware, loading
 from pawl.model.adapter_files import load_adapter
 from pawl.model.lora import BASE, Adapter
+from pawl.model.quantized import bits_of
 from pawl.model.renderer import Renderer
 from pawl.model.sizing import Footprint
 from pawl.rollout.prompter import Prompter
 from pawl.runs.saved_model import find_model, needs_float32
 from pawl.sampling.engine import Limits
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,15 +47,20 @@ class Blueprint:
 
     @property
     def base(self) -> ModelConfig:
-        """The settings, pinned to the commit that was read."""
-        return self.settings.model_copy(update={"revision": loading.resolved_revision(self.settings)})
+        """The settings, pinned to the commit that was read and to how its weights are held."""
+        held = {"dtype": hardware.dtype_name(self.dtype), "quantize": bits_of(self.skeleton.config)}
+        return self.settings.model_copy(update={"revision": loading.resolved_revision(self.settings), **held})
 
     def read_adapter(self, name: str | Path | None) -> Adapter:
         if name is None:
             return BASE
-        if (folder := find_model(name).adapter) is None:
+        if (saved := find_model(name)).adapter is None:
             raise InputError(f'"{name}" is not an adapter. A full model goes in model.name.', "model.adapter")
-        return load_adapter(folder, self.skeleton)
+        then, now = saved.weights.quantize, bits_of(self.skeleton.config)
+        if saved.note and then != now:
+            held = (then or "unquantised", now or "unquantised")
+            log.warning("%s was trained over %s weights, and these are %s: see model.quantize.", name, *held)
+        return load_adapter(saved.adapter, self.skeleton)
 
     def limits(self, footprint: Footprint) -> Limits:
         batch, cache = self.sampling.max_batch_size, self.sampling.cache_tokens

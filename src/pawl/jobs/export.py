@@ -14,14 +14,14 @@ from transformers import GenerationConfig
 from pawl.config.settings import ModelConfig
 from pawl.errors import InputError
 from pawl.files import staged_folder
-from pawl.model import hardware, loading
+from pawl.model import hardware, loading, quantized
 from pawl.model.adapter_files import load_adapter
 from pawl.model.merging import merge
 from pawl.model.ordinary_text import passage_tokens
 from pawl.model.renderer import Renderer
 from pawl.runs.checkpoints import TRAINING_FILES
 from pawl.runs.folder import read_json
-from pawl.runs.saved_model import NOTE_FILE, find_model, needs_float32, write_note
+from pawl.runs.saved_model import NOTE_FILE, base_note, find_model, needs_float32, write_note
 
 log = logging.getLogger(__name__)
 
@@ -63,17 +63,16 @@ def export(
 
 def write_merged(adapter: Path, target: Path, base: ModelConfig, dtype: Dtype = "auto") -> None:
     gc.collect()  # the training copy of the weights may still be waiting for the collector
-    for_cpu = {key: value for key, value in base.init_kwargs.items() if not key.endswith("_implementation")}
-    model = loading.load_model(base.model_copy(update={"init_kwargs": for_cpu}), torch.device("cpu"), "auto")
-    stored = hardware.dtype_name(model.dtype)
+    note = read_json(adapter / NOTE_FILE) if (adapter / NOTE_FILE).exists() else {}
+    model, stored = _base_as_trained(base, note.get("trained_in", "auto"))
     own_tokenizer = {"name": str(adapter), "revision": None} if (adapter / "tokenizer_config.json").exists() else {}
     tokenizer = loading.load_tokenizer(base.model_copy(update=own_tokenizer))
     sample = sum(passage_tokens(tokenizer, model)[:2], ())[: loading.context_length(model)]
-    merge(model, load_adapter(adapter, model), sample, None if dtype == "auto" else getattr(torch, dtype))
-    if dtype == "auto" and hardware.dtype_name(model.dtype) != stored:
-        log.info("Merged in float32, because %s would round part of the update away.", stored)
+    dtypes = (stored, torch.float32) if dtype == "auto" else (getattr(torch, dtype),)
+    merge(model, load_adapter(adapter, model), sample, *dtypes)
+    if model.dtype != dtypes[0]:
+        log.info("Merged in float32, because %s would round part of the update away.", hardware.dtype_name(stored))
 
-    note = read_json(adapter / NOTE_FILE) if (adapter / NOTE_FILE).exists() else {}
     renderer = Renderer(tokenizer, base, loading.declared_eos_ids(base, model))
     model.generation_config = _generation_config(note.get("sampling", {}), renderer)
     with staged_folder(target) as staged:
@@ -81,7 +80,23 @@ def write_merged(adapter: Path, target: Path, base: ModelConfig, dtype: Dtype = 
         tokenizer.save_pretrained(staged)
         for file in loading.processor_files(base) if hasattr(model.config, "vision_config") else ():
             shutil.copyfile(file, staged / file.name)
-        write_note(staged, note | {"base": {"name": base.name, "revision": base.revision}})
+        write_note(staged, note | {"base": base_note(base)})
+
+
+def _base_as_trained(base: ModelConfig, trained_in: str) -> tuple[Any, torch.dtype]:
+    """The weights that the adapter was trained over, in ordinary layers, and the dtype that the base is stored in.
+
+    Over a quantised base those are the dequantised weights. They differ from the original ones by more than most
+    updates do.
+    """
+    for_cpu = {key: value for key, value in base.init_kwargs.items() if not key.endswith("_implementation")}
+    base, cpu = base.model_copy(update={"init_kwargs": for_cpu}), torch.device("cpu")
+    config = loading.load_config(base)
+    if not (base.quantize or quantized.bits_of(config)):
+        model = loading.load_model(base, cpu, "auto")
+        return model, model.dtype
+    quantized.dequantize(model := loading.load_model(base, cpu, trained_in))
+    return model, config.dtype or torch.bfloat16
 
 
 def _generation_config(sampling: dict[str, Any], renderer: Renderer) -> GenerationConfig:

@@ -51,7 +51,7 @@ class PackedLinear(FrozenLinear):
         return layer
 
     def __call__(self, x: Tensor) -> Tensor:
-        return _Product.apply(x, self) if x.requires_grad else self.forward(x)
+        return Product.apply(x, self) if x.requires_grad else self.forward(x)
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise.default(x, self._packed, self.bias, "none", [], "")
@@ -63,9 +63,11 @@ class PackedLinear(FrozenLinear):
         return torch.ops.mkldnn._linear_pointwise.default(gradient, weight.T, None, "none", [], "")
 
 
-class _Product(torch.autograd.Function):
+class Product(torch.autograd.Function):
+    """Gives a gradient to any layer that has `forward` and `transposed`."""
+
     @staticmethod
-    def forward(context: Any, x: Tensor, layer: PackedLinear) -> Tensor:
+    def forward(context: Any, x: Tensor, layer: Any) -> Tensor:
         context.layer = layer
         return layer.forward(x)
 

@@ -13,9 +13,13 @@ from transformers.utils.hub import cached_file
 
 from pawl.config.settings import ModelConfig
 from pawl.errors import InputError
+from pawl.model import quantized
 
 _HUB_OPTIONS = ("trust_remote_code", "cache_dir", "local_files_only", "subfolder")
-_OWN_SETTINGS = {"dtype": "dtype", "torch_dtype": "dtype", "device_map": "device", "revision": "revision"}
+_OWN_SETTINGS = {
+    **{"dtype": "dtype", "torch_dtype": "dtype", "device_map": "device", "revision": "revision"},
+    **dict.fromkeys(("quantization_config", "load_in_4bit", "load_in_8bit"), "quantize"),
+}
 
 transformers.logging.disable_progress_bar()
 
@@ -24,16 +28,29 @@ def load_model(settings: ModelConfig, device: torch.device, dtype: torch.dtype |
     """The frozen base, with dropout off."""
     with _explained(settings):
         options = _hub_options(settings) | settings.init_kwargs
-        model = AutoModelForCausalLM.from_pretrained(settings.name, dtype=dtype, device_map=device, **options)
+        if scheme := quantized.scheme_for(load_config(settings), settings.quantize):
+            options["quantization_config"] = scheme
+        model: Any = AutoModelForCausalLM.from_pretrained(settings.name, dtype=dtype, device_map=device, **options)
+    if quantized.bits_of(model.config):
+        quantized.cast_the_rest(model, model.config.dtype)
     return model.eval().requires_grad_(False)
 
 
 def load_skeleton(settings: ModelConfig) -> Any:
-    """The model's layers and their shapes, with no weights behind them."""
+    """The model's layers and their shapes, with no weights behind them. Its config says how they will be held."""
+    config = load_config(settings)
+    scheme = quantized.scheme_for(config, settings.quantize) or getattr(config, "quantization_config", None)
     with _explained(settings), torch.device("meta"):
-        options = _hub_options(settings) | settings.init_kwargs
-        config = AutoConfig.from_pretrained(settings.name, **options)
-        return AutoModelForCausalLM.from_config(config, trust_remote_code=options["trust_remote_code"])
+        trusted = _hub_options(settings)["trust_remote_code"]
+        skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=trusted)
+    if scheme:
+        skeleton.config.quantization_config = scheme
+    return skeleton
+
+
+def load_config(settings: ModelConfig) -> Any:
+    with _explained(settings):
+        return AutoConfig.from_pretrained(settings.name, **_hub_options(settings) | settings.init_kwargs)
 
 
 def load_tokenizer(settings: ModelConfig) -> Any:

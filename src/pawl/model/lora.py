@@ -42,12 +42,17 @@ def weight_of(layer: Any) -> Tensor:
     return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
 
 
+def shape_of(layer: Any) -> tuple[int, int]:
+    """Outputs and inputs. A quantised layer's weight has another shape."""
+    return (layer.nf, layer.nx) if isinstance(layer, Conv1D) else (layer.out_features, layer.in_features)
+
+
 def fresh_adapter(layers: Mapping[str, Any], rank: int, alpha: float, seed: int) -> Adapter:
     """An adapter that changes nothing yet, started as PEFT starts one."""
     generator = torch.Generator().manual_seed(seed)
     adapter = {}
     for path, layer in layers.items():
-        outputs, inputs = weight_of(layer).shape
+        outputs, inputs = shape_of(layer)
         down = (torch.rand(rank, inputs, generator=generator) * 2 - 1) / math.sqrt(inputs)
         adapter[path] = Lora(down, torch.zeros(outputs, rank), alpha)
     return adapter

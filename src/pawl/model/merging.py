@@ -23,24 +23,24 @@ _FLOAT32_NOISE = 1e-4
 
 
 @torch.no_grad()
-def merge(model: Any, adapter: Adapter, sample: Tokens, dtype: torch.dtype | None = None) -> None:
-    """Merge into `model`, which is on the CPU in the dtype that it was stored in.
+def merge(model: Any, adapter: Adapter, sample: Tokens, *dtypes: torch.dtype) -> None:
+    """Merge into `model`, which is on the CPU, in the first of `dtypes` that keeps the update.
 
-    The result is compared with the unmerged adapter on `sample`. Without `dtype`, a 16-bit model stays as it is if
-    that keeps the update, and is widened to float32 if not.
+    The result is compared with the unmerged adapter on `sample`. By default, the model's own dtype is tried and then
+    float32.
     """
     before, wanted = _predictions(model, BASE, sample), _predictions(model, adapter, sample)
     effect = _distance(wanted, before)
-    weights = {path: model.get_submodule(path).weight for path in adapter}
-    originals = {path: weight.data for path, weight in weights.items()}
-    for attempt in [dtype] if dtype else dict.fromkeys([model.dtype, torch.float32]):
-        if attempt != model.dtype:
-            for parameter in model.parameters():  # not buffers: RoPE's frequencies have to stay in float32
-                parameter.data = parameter.data.to(attempt)
+    # Not buffers: RoPE's frequencies have to stay in float32.
+    own, originals = model.dtype, {parameter: parameter.data for parameter in model.parameters()}
+    for attempt in dict.fromkeys(dtypes or (own, torch.float32)):
+        for parameter, original in originals.items():
+            parameter.data = original if attempt == own else original.to(attempt)
         for path, lora in adapter.items():
-            weights[path].data = originals[path].to(torch.float32, copy=True)
-            weight_of(model.get_submodule(path)).addmm_(lora.up, lora.down, alpha=lora.scale)
-            weights[path].data = weights[path].data.to(attempt)
+            layer = model.get_submodule(path)
+            layer.weight.data = originals[layer.weight].to(torch.float32, copy=True)
+            weight_of(layer).addmm_(lora.up, lora.down, alpha=lora.scale)
+            layer.weight.data = layer.weight.data.to(attempt)
         error = _distance(_predictions(model, BASE, sample), wanted)
         if error <= MAX_LOSS * effect + (_FLOAT32_NOISE if attempt == torch.float32 else 0):
             return

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from pawl.episode import Tokens, Turn
 from pawl.errors import RunError
-from pawl.model import attention
+from pawl.model import attention, quantized
 from pawl.model.frozen import FrozenLinear, PackedLinear, can_pack
 from pawl.model.head import Head
 from pawl.model.lora import Adapter, Folded, Switch, weight_of
@@ -39,12 +39,14 @@ class Policy:
         self.model, self.decoder = model, model.get_decoder()
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
+        self.is_quantized = quantized.bits_of(model.config) is not None
+        quantized.take_over(model)
         self.footprint = Footprint.of(model, self.device, self.dtype)
         expected = model(input_ids=torch.tensor(_TRIAL, device=self.device), use_cache=False).logits.float()
         # Only tested architectures are packed: others may read a layer's weight without calling the layer.
         # Nor is a sharded base, whose weights are there only while their layer runs.
         is_whole = not any(hasattr(parameter, "device_mesh") for parameter in model.parameters())
-        packs = is_whole and is_tested(model) and can_pack(self.device, self.dtype)
+        packs = is_whole and not self.is_quantized and is_tested(model) and can_pack(self.device, self.dtype)
         self.head = Head.of(model, PackedLinear if packs else FrozenLinear)
         self._switch = Switch()
         self._packed: dict[str, PackedLinear] = {}

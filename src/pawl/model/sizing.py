@@ -1,5 +1,6 @@
 """What a job needs in memory, worked out from the model's shape, and the sizes that `auto` then chooses."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,8 @@ import torch
 
 from pawl.model import hardware
 from pawl.model.head import CHUNK_LOGITS
-from pawl.model.lora import weight_of
+from pawl.model.lora import shape_of
+from pawl.model.quantized import BYTES_PER_WEIGHT, bits_of, quantized_layers
 from pawl.model.targets import linear_layers
 
 _LIBRARIES = 500 * 2**20
@@ -37,11 +39,14 @@ class Footprint:
             getattr(config, "head_dim", 0) or width // heads
         )
         # A layer keeps about one tensor for each side of each product, and a quarter more for norms and attention.
-        sides = sum(sum(weight_of(layer).shape) for layer in linear_layers(model).values())
+        sides = sum(sum(shape_of(layer)) for layer in linear_layers(model).values())
         experts = sum(sum(p.shape[1:]) for name, p in model.named_parameters() if "experts" in name and p.ndim == 3)
         activations = int(1.25 * size * (sides + experts * (getattr(config, "num_experts_per_tok", 0) or 0)))
-        weights = size * sum(_held_here(parameter).numel() for parameter in model.parameters())
-        if device.type == "cpu":  # the head is kept both packed and plain
+        narrow = {layer.weight: math.prod(shape_of(layer)) for layer in quantized_layers(model).values()}
+        weights = size * sum(_held_here(p).numel() for p in model.parameters() if p not in narrow)
+        if bits := bits_of(model.config):  # the layer that is running is also there in full
+            weights += int(BYTES_PER_WEIGHT[bits] * sum(narrow.values())) + size * max(narrow.values(), default=0)
+        elif device.type == "cpu":  # the head is kept both packed and plain
             weights += size * model.get_output_embeddings().weight.numel()
         return cls(
             on_cpu=device.type == "cpu",

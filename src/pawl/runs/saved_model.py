@@ -23,7 +23,7 @@ _SERVED = {"max_completion_length", "stop", "top_p", "top_k", "min_p", "repetiti
 @dataclass(frozen=True)
 class SavedModel:
     weights: ModelConfig
-    """Where the full weights are, and how to render prompts for them."""
+    """Where the full weights are, how they are held, and how to render prompts for them."""
     adapter: Path | None
     note: dict[str, Any]
     """The contents of `pawl.json`; empty for a model that pawl did not write."""
@@ -39,7 +39,8 @@ def find_model(name: str | Path) -> SavedModel:
     if folder is None or not (folder / CONFIG_FILE).exists():
         return SavedModel(ModelConfig(name=str(folder or name), **rendering), None, note)
     config = read_json(folder / CONFIG_FILE)
-    base = ModelConfig(name=config.get("base_model_name_or_path") or "", revision=config.get("revision"), **rendering)
+    held = {"revision": config.get("revision"), "quantize": note.get("base", {}).get("quantize")}
+    base = ModelConfig(name=config.get("base_model_name_or_path") or "", **held, **rendering)
     return SavedModel(base, folder, note)
 
 
@@ -51,7 +52,8 @@ def needs_float32(folder: Path) -> bool:
 def note_for(config: Config, base: ModelConfig) -> dict[str, Any]:
     return {
         "format": FORMAT,
-        "base": {"name": base.name, "revision": base.revision},
+        "base": base_note(base),
+        "trained_in": base.dtype,
         # A template from a file is saved with the tokenizer, which makes it the model's own.
         "chat_template": "none" if config.model.chat_template == "none" else "auto",
         "chat_template_kwargs": config.model.chat_template_kwargs,
@@ -60,6 +62,10 @@ def note_for(config: Config, base: ModelConfig) -> dict[str, Any]:
         "constants": config.constants,
         "sampling": config.sampling.model_dump(include=_SERVED) | {"temperature": config.gate.temperature},
     }
+
+
+def base_note(base: ModelConfig) -> dict[str, Any]:
+    return {"name": base.name, "revision": base.revision, "quantize": base.quantize}
 
 
 def write_note(folder: Path, note: dict[str, Any]) -> None:
