@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 MAX_REPLY_BYTES = 64 * 2**20
 MAX_RETRY_AFTER = 300
+_SHORTEST_REAL_KEY = 12  # a shorter one, such as EMPTY, may well occur in a reply by chance
 _PASSING = (408, 409, 425, 429)
 _BACK_OFF = wait_random_exponential(multiplier=0.5, min=0.1, max=30)
 
@@ -90,7 +91,7 @@ class Endpoint:
             reply = await self._send(client, path, body)
             try:
                 return read(reply)
-            except (LookupError, TypeError, ValueError, AttributeError):
+            except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
                 raise Unavailable(f"the reply was not in the expected form: {self._shown(reply)}") from None
 
         async with places:
@@ -128,6 +129,8 @@ class Endpoint:
             raise Unavailable(f"there was no reply within {self._timeout:g} s") from None
         except httpx.HTTPError as error:
             raise Unavailable(f"the connection failed ({self._shown(str(error) or type(error).__name__)})") from None
+        if self._key and len(self._key) >= _SHORTEST_REAL_KEY:  # a gateway can put it even in a model's reply
+            content = content.replace(self._key.encode(), b"***")
         reply, status = _parsed(content), response.status_code
         if status in _PASSING or status >= 500:
             raise Unavailable(f"HTTP {status}: {self._shown(_complaint(reply))}", _retry_after(response), status)
@@ -161,6 +164,6 @@ def _retry_after(response: httpx.Response) -> float:
     for read in (float, lambda date: parsedate_to_datetime(date).timestamp() - time()):
         try:
             return min(max(0.0, read(header)), MAX_RETRY_AFTER)
-        except ValueError:
+        except (ValueError, OverflowError):
             continue
     return 0.0

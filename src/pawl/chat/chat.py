@@ -7,6 +7,9 @@ from typing import Protocol
 from pawl.config.chat import ChatSettings
 from pawl.episode import Message
 
+MOST_ALTERNATIVES = 20
+"""As many as OpenAI and vLLM offer."""
+
 
 @dataclass(frozen=True)
 class Ask:

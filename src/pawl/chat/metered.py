@@ -1,4 +1,7 @@
-"""Counting what a frozen model is asked, and stopping at its budget."""
+"""Counting what a frozen model is asked, limiting how much at once, and stopping at its budget."""
+
+import asyncio
+from functools import lru_cache
 
 from pawl.chat.chat import Ask, Chat, Reply
 from pawl.config.chat import ChatSettings
@@ -11,12 +14,21 @@ class Metered:
     def __init__(self, name: str, settings: ChatSettings, chat: Chat) -> None:
         self.name, self._settings, self._chat, self.identity = name, settings, chat, chat.identity
         self.calls = self.tokens = 0
+        at_once = (settings.url and settings.concurrency) or 2**31  # a local engine does its own batching
+        self._places = lru_cache(maxsize=1)(lambda loop: asyncio.Semaphore(at_once))
 
     async def reply(self, ask: Ask) -> Reply:
-        for setting, spent in (("max_calls", self.calls), ("max_spent_tokens", self.tokens)):
-            if (budget := getattr(self._settings, setting)) is not None and spent >= budget:
-                raise RunError(f"{self.name} has used its budget ({setting}: {budget:,}). Each command gets it anew.")
-        self.calls += 1
-        reply = await self._chat.reply(ask)
-        self.tokens += reply.spent_tokens
-        return reply
+        async with self._places(asyncio.get_running_loop()):
+            for setting, spent in (("max_calls", self.calls), ("max_spent_tokens", self.tokens)):
+                if (budget := getattr(self._settings, setting)) is not None and spent >= budget:
+                    cause = f"{self.name} has used its budget ({setting}: {budget:,})."
+                    raise RunError(f"{cause} Raise it, or go on as it is: each command gets the budget anew.")
+            self.calls += 1
+            reply = await self._chat.reply(ask)
+            self.tokens += reply.spent_tokens or _estimated_tokens(ask, reply)
+            return reply
+
+
+def _estimated_tokens(ask: Ask, reply: Reply) -> int:
+    """For a server that reports no usage, whose budget would otherwise never run out."""
+    return (sum(len(message["content"]) for message in ask.messages) + len(reply.text)) // 4 + 1

@@ -1,15 +1,18 @@
 """A frozen model behind an OpenAI-compatible server."""
 
 import json
+import logging
 import math
 import re
 from typing import Any
 from urllib.parse import urlsplit
 
-from pawl.chat.chat import Ask, Reply, TooLong, Unanswered
+from pawl.chat.chat import MOST_ALTERNATIVES, Ask, Reply, TooLong, Unanswered
 from pawl.config.chat import ChatSettings
 from pawl.endpoint import Endpoint, Refused, Unavailable
 from pawl.errors import InputError, RunError, did_you_mean
+
+log = logging.getLogger(__name__)
 
 _TOO_LONG = re.compile(r"context[ _](length|window|size)|max_model_len|too (long|large|many tokens)", re.IGNORECASE)
 # A server's tokenizer turns these into control tokens even inside a message, where they would end it.
@@ -24,7 +27,7 @@ class ServerChat:
         address = urlsplit(settings.url)
         url = address._replace(path=address.path.removesuffix("/chat/completions") or "/v1").geturl()
         self._name, self._settings = name, settings
-        self._endpoint = Endpoint(url, settings.api_key_env, settings.timeout, settings.concurrency)
+        self._endpoint = Endpoint(url, settings.api_key_env, settings.timeout)
         self.identity = json.dumps([url, settings.model, settings.chat_template_kwargs])
         self._left_out: set[str] = {"max_completion_tokens"}
 
@@ -41,7 +44,9 @@ class ServerChat:
 
     async def check(self, needs_probabilities: bool) -> None:
         """One short question, so that a wrong address, key or model name shows before anything else is paid for."""
-        hello = Ask(({"role": "user", "content": "Say yes."},), 16, alternatives=int(needs_probabilities))
+        # With the real limits, lest a refusal of them be taken later for an episode that is too long.
+        most, alternatives = (1, MOST_ALTERNATIVES) if needs_probabilities else (self._settings.max_tokens, 0)
+        hello = Ask(({"role": "user", "content": "Say yes."},), most, alternatives=alternatives)
         url, variable = self._endpoint.url, self._settings.api_key_env
         try:
             reply = await self._complete(hello, self._settings.retries)
@@ -72,6 +77,8 @@ class ServerChat:
                 is_about_a_field = re.search("unsupported|not support|unknown|not permitted", refusal.message, re.I)
                 if not (is_about_a_field and named & body.keys()):
                     raise
+                for field in sorted(named & {"temperature", "top_p"} - self._left_out):
+                    log.warning("%s: the server refuses `%s`, so its own default applies.", self._name, field)
                 self._left_out |= named
                 if "max_tokens" in named:
                     self._left_out.discard("max_completion_tokens")
@@ -117,4 +124,4 @@ def _reply(reply: Any) -> Reply:
     spent = (reply.get("usage") or {}).get("total_tokens") or 0
     # JSON can spell half of a character, which no tokenizer takes.
     text = text.encode(errors="replace").decode()
-    return Reply(text, choice.get("finish_reason") == "length", int(spent), first_tokens or None)
+    return Reply(text, choice.get("finish_reason") == "length", max(0, int(spent)), first_tokens or None)

@@ -1,5 +1,6 @@
 """The settings of `use: judge`."""
 
+from itertools import pairwise
 from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -73,4 +74,7 @@ class JudgeReward(ChatSettings, RewardSettings):
             raise ValueError("ranks answers, so it takes no `scale`, `labels` or `to_reward`.")
         if self.mode == "probability" and self.scale and not 0 <= self.scale[0] < self.scale[1] <= 9:
             raise ValueError("reads one token, so its `scale` must lie within [0, 9].")
+        starts = sorted(label.casefold().split()[0] for label in self.labels or ())
+        if self.mode == "probability" and any(later.startswith(earlier) for earlier, later in pairwise(starts)):
+            raise ValueError("reads one token, so its `labels` must differ from their first word on.")
         return self

@@ -13,8 +13,12 @@ LEAST_PROBABILITY = 1e-3
 
 _DECORATION = r"""[\s*_`"'\[(<]{0,8}"""
 _NUMBER = re.compile(
-    r"(-?\d{1,6}(?:\.\d{1,6})?)(?!\.?\d|,\d|\s?(?:-|\u2013|to|or)\s?\d)(?:\s?(?:/|out of)\s?(\d{1,6}))?"
+    r"(-?\d{1,6}(?:\.\d{1,6})?)(?!\.?\d|,\d|[a-z%]|\s?(?:-|\u2013|to|or)\s?\d)"
+    r"(?:[*_]{0,2}\s?(?:/|out of)\s?(\d{1,6}))?",
+    re.IGNORECASE,
 )
+_WHOLE_WORDS = ("a", "i")
+"""These begin a sentence far more often than a label."""
 
 
 class Grades:
@@ -27,6 +31,10 @@ class Grades:
                 grade: _mapped(spec.to_reward, int(grade) if self._scale else grade) for grade in self.rewards
             }
         self.range = min(self.rewards.values()), max(self.rewards.values())
+        if self.range[0] == self.range[1]:
+            raise InputError(
+                "to_reward gives every grade the same reward, so it cannot tell answers apart.", spec.to_reward
+            )
 
     @property
     def choices(self) -> str:
@@ -38,9 +46,11 @@ class Grades:
         """The reward for the last `word: grade` in `reply`."""
         verdict = after_last(word, reply)
         if self._scale is None:
-            for label in sorted(self.rewards, key=len, reverse=True):
-                if re.match(rf"{re.escape(label)}(?![\w/|])", verdict, re.IGNORECASE):
-                    return self.rewards[label]
+            labels = sorted(self.rewards, key=len, reverse=True)
+            any_label = rf"(?>{'|'.join(f'({re.escape(label)})' for label in labels)})(?![^\W_]|[/|+-])"
+            another = rf"{_DECORATION}(?:,|or|/|\|){_DECORATION}{any_label}"  # a judge that lists them has not chosen
+            if found := re.match(rf"{any_label}(?!{another})", verdict, re.IGNORECASE):
+                return self.rewards[labels[(found.lastindex or 0) - 1]]
         elif found := _NUMBER.match(verdict):
             grade, (low, high) = float(found[1]), self._scale
             if low <= grade <= high and int(found[2] or high) == high:
@@ -54,18 +64,23 @@ class Grades:
         for token, probability in first_tokens.items():
             start = token.strip(" \n\u0120\u2581").casefold()  # some servers leave in the tokenizer's mark for a space
             begun = [grade for grade in found if start and grade.casefold().startswith(start)]
-            if len(meant := [grade for grade in begun if grade.casefold() == start] or begun) == 1:
+            whole = [grade for grade in begun if grade.casefold() == start]
+            if len(meant := whole if whole or start in _WHOLE_WORDS else begun) == 1:
                 found[meant[0]] += probability
         if (total := sum(found.values())) < LEAST_PROBABILITY:
             likeliest = max(first_tokens, key=first_tokens.__getitem__, default="")
-            raise ValueError(f"it would begin with {likeliest!r}, and not with a grade")
+            fix = " (turn its reasoning off with chat_template_kwargs)" if "think" in likeliest else ""
+            raise ValueError(f"it would begin with {likeliest!r}, and not with a grade{fix}")
         return {grade: probability / total for grade, probability in found.items()}
 
 
 def read_ranking(reply: str, word: str, count: int) -> list[float]:
     """For answers 1 to `count`, the share of the others that each beats. A tie counts half."""
     line = after_last(word, reply).partition("\n")[0]
-    tiers = [[int(number) for number in re.findall(r"\d{1,6}", tier)] for tier in re.split("[>,]", line)]
+    parts = line.split(">" if ">" in line else ",")
+    tiers = [[int(number) for number in re.findall(r"\d{1,6}", part)] for part in parts]
+    if any(tier and len(tier) != part.count("=") + 1 for tier, part in zip(tiers, parts, strict=True)):
+        raise ValueError("its ranking does not have > or = between each two answers")
     if "<" in line or sorted(number for tier in tiers for number in tier) != list(range(1, count + 1)):
         raise ValueError(f"its ranking does not name each of the {count} answers once")
     shares, left = [0.0] * count, count
@@ -77,7 +92,9 @@ def read_ranking(reply: str, word: str, count: int) -> list[float]:
 
 
 def after_last(word: str, reply: str) -> str:
-    *_, last = [None, *re.finditer(rf"""(?<![^\W_]){word}[*_`"']{{0,4}} ?[:=]{_DECORATION}""", reply, re.IGNORECASE)]
+    # In ASCII only: a dotless i would match too, and `unused_word` does not look for such spellings.
+    pattern = rf"""(?<![^\W_])(?a:{word})[*_`"']{{0,4}} ?[:=]{_DECORATION}"""
+    *_, last = [None, *re.finditer(pattern, reply, re.IGNORECASE)]
     if last is None:
         raise ValueError(f'it has no line "{word}: ..."')
     return reply[last.end() :]

@@ -1,6 +1,7 @@
 """Episodes as a judge reads them: data between tags that the data cannot close."""
 
 import hashlib
+import json
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -8,7 +9,11 @@ from collections.abc import Sequence
 from pawl.episode import Episode, Message, spoken
 
 _TAGS = ("conversation", "reference", "answer", "system", "developer", "user", "assistant", "tool")
-_OPENS_A_TAG = re.compile(rf"[<\uff1c](?=[^\w<\uff1c]{{0,8}}({'|'.join(_TAGS)}))", re.IGNORECASE)
+_GAP, _NAME = r"[^\w<\uff1c]*", rf"(?:{'|'.join(_TAGS)})\b"
+# Anything like a closing tag or a whole opening one. Code such as `if x < answer:` is left as it is.
+_OPENS_A_TAG = re.compile(
+    rf"[<\uff1c](?=(?={_GAP}[/\uff0f]){_GAP}+{_NAME}|{_GAP}+{_NAME}[^<\uff1c\n]*[>\uff1e])", re.IGNORECASE
+)
 
 
 class Quoter:
@@ -36,7 +41,10 @@ class Quoter:
 
     def _content(self, message: Message) -> str:
         is_private = message["role"] == "assistant" and not self._include_reasoning
-        return spoken(message["content"]) if is_private else message["content"]
+        content = spoken(message["content"]) if is_private else message["content"]
+        if calls := message.get("tool_calls"):  # a row's own history may hold them apart from the text
+            return f"{content}\n{json.dumps(calls, default=str, ensure_ascii=False)}".lstrip()
+        return content
 
 
 def tagged(tag: str, content: str) -> str:
