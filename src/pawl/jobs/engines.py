@@ -1,22 +1,56 @@
 """`sampling.engine`: which sampler a stage gets."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
 
 from pawl.jobs.blueprint import Blueprint
+from pawl.model import hardware
 from pawl.model.policy import Policy
 from pawl.sampling.builtin import BuiltinSampler
 from pawl.sampling.sampler import Sampler
+from pawl.sampling.vllm.colocated import Colocated, LocalVllm
+from pawl.sampling.vllm.fleet import Fleet
+from pawl.sampling.vllm.launch import engine_options
+from pawl.sampling.vllm.modes import best_mode
+from pawl.sampling.vllm.sampler import VllmSampler
+from pawl.sampling.vllm.server import Server
+from pawl.sampling.vllm.shelf import Shelf
 from pawl.threads import Worker
 
 
-def builtin_sampler(blueprint: Blueprint, policy: Policy, worker: Worker) -> BuiltinSampler:
-    return BuiltinSampler(policy, worker, blueprint.limits(policy.footprint), blueprint.prompter.renderer.decode)
+def builtin_sampler(blueprint: Blueprint, policy: Policy, worker: Worker, serving: bool = False) -> BuiltinSampler:
+    limits = blueprint.limits(policy.footprint)
+    return BuiltinSampler(policy, worker, limits, blueprint.prompter.renderer.decode, serving)
 
 
 @asynccontextmanager
 async def open_sampler(
     blueprint: Blueprint, policy: Policy, worker: Worker, scratch: Path | None, rank: int
 ) -> AsyncIterator[Sampler]:
-    yield builtin_sampler(blueprint, policy, worker)
+    """vLLM takes its adapters through `scratch`. A stage that has no such folder samples from its own weights."""
+    settings = blueprint.sampling
+    if settings.engine == "builtin" or scratch is None:
+        yield builtin_sampler(blueprint, policy, worker)
+        return
+    backend: Fleet | Colocated
+    if settings.engine == "vllm-server":
+        backend = Fleet([Server(url, blueprint.settings.name, settings) for url in settings.urls], settings.retries)
+    else:
+        backend = Colocated(await worker(_start_vllm, blueprint, rank), best_mode(blueprint.prompter.decoding), worker)
+    shelf, decode = Shelf(scratch, blueprint.skeleton, blueprint.base), blueprint.prompter.renderer.decode
+    async with aclosing(backend), aclosing(VllmSampler(backend, shelf, worker, blueprint.dtype, decode)) as sampler:
+        yield sampler
+
+
+def _start_vllm(blueprint: Blueprint, rank: int) -> LocalVllm:
+    """It takes turns with the trainer on one thread, so more than two adapters are seldom in use at once."""
+    base, settings = blueprint.base, blueprint.sampling
+    options = engine_options(base, blueprint.prompter.decoding, rank, staleness=0) | {
+        "model": base.name,
+        "dtype": hardware.dtype_name(blueprint.dtype),
+        "max_model_len": -1,  # the longest that fits
+        "gpu_memory_utilization": settings.gpu_memory_utilization,
+        "enforce_eager": blueprint.device.type == "cpu",
+    }
+    return LocalVllm(options | ({} if settings.max_batch_size == "auto" else {"max_num_seqs": settings.max_batch_size}))

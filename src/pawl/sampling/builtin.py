@@ -11,10 +11,20 @@ from pawl.sampling.sampler import Request
 from pawl.sampling.sequence import Sequence, Snapshot
 from pawl.threads import Worker
 
+_ARRIVAL_GAP = 0.005
+"""Seconds between the requests of one batch, when they come over a network."""
+
 
 class BuiltinSampler:
-    def __init__(self, policy: Policy, worker: Worker, limits: Limits, decode: Callable[[list[int]], str]) -> None:
+    replicas = 1
+
+    def __init__(
+        self, policy: Policy, worker: Worker, limits: Limits, decode: Callable[[list[int]], str], serving: bool = False
+    ) -> None:
+        """When `serving`, requests trickle in, and there is no trainer to leave the cache's memory to."""
         self._policy, self._worker, self._limits, self._decode = policy, worker, limits, decode
+        self._serving = serving
+        self._watchers: dict[Sequence, Callable[[], None]] = {}
         self._slots: dict[str, Snapshot] = {}
         self._arrivals: list[Sequence] = []
         self._pending: dict[Sequence, asyncio.Future[Turn]] = {}
@@ -24,11 +34,16 @@ class BuiltinSampler:
         self._driver: asyncio.Task[None] | None = None
 
     async def sample(self, request: Request) -> Turn:
-        sequence = Sequence(request, self._slots[request.slot])
+        return await self.run(Sequence(request, self._slots[request.slot]))
+
+    async def run(self, sequence: Sequence, watch: Callable[[], None] | None = None) -> Turn:
+        """`watch` is called between steps, which is when `sequence` can be read."""
+        if watch:
+            self._watchers[sequence] = watch
         self._pending[sequence] = turn = asyncio.get_running_loop().create_future()
         self._arrivals.append(sequence)
-        if request.conversation is not None:
-            self._conversations.add(request.conversation)
+        if sequence.conversation is not None:
+            self._conversations.add(sequence.conversation)
         if self._driver is None:
             # It starts after the tasks that are ready now, so requests made together are batched the same way
             # every time. Exact resume needs that: the shape of a batch changes the last bits of its results.
@@ -38,6 +53,7 @@ class BuiltinSampler:
         finally:
             sequence.abandoned = True
             self._pending.pop(sequence, None)
+            self._watchers.pop(sequence, None)
 
     async def update(self, slot: str, adapter: Adapter, version: int = 0) -> None:
         copy = await self._worker(copy_adapter, adapter, self._policy.device, self._policy.dtype)
@@ -52,11 +68,16 @@ class BuiltinSampler:
     async def _drive(self) -> None:
         try:
             engine = self._engine = self._engine or Engine(self._policy, self._limits, self._decode)
+            arrived = 0
+            while self._serving and arrived < (arrived := len(self._arrivals)) < self._limits.batch_size:
+                await asyncio.sleep(_ARRIVAL_GAP)  # on the plain path, latecomers would wait for the whole batch
             while self._pending:
                 news, self._arrivals, self._forgotten = (self._arrivals, self._forgotten), [], []
                 for sequence in await self._worker(engine.step, *news):
                     if (turn := self._pending.pop(sequence, None)) and not turn.done():
                         turn.set_result(sequence.turn())
+                for watch in self._watchers.values():
+                    watch()
         except Exception as error:
             self._engine = None
             for turn in self._pending.values():
@@ -68,5 +89,5 @@ class BuiltinSampler:
 
     def _rest(self) -> None:
         """The engine lives only while there is work, which leaves its cache's memory to the trainer in between."""
-        if self._driver is None and not self._conversations:
+        if self._driver is None and not self._conversations and not self._serving:
             self._engine, self._forgotten = None, []

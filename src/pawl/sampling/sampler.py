@@ -36,13 +36,16 @@ class Request:
     slot: str
     """Which adapter answers, by the name that `Sampler.update` gave it."""
     seed: int
-    group: int = 0
+    group: int | None = None
     """Requests of one group share their prompt, so they are best served from one cache."""
     conversation: Hashable | None = None
     """Set if a later turn may continue this one. Its cache is then worth keeping, until `Sampler.forget`."""
 
 
 class Sampler(Protocol):
+    replicas: int
+    """How many copies of the model answer. Consecutive groups go to one after another."""
+
     async def sample(self, request: Request) -> Turn:
         """Concurrent calls are batched. A turn ends on the adapter that was in its slot when it was asked for."""
 

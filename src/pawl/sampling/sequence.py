@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pawl.episode import StopReason, Turn
 from pawl.model.lora import Adapter
-from pawl.sampling.sampler import Request
+from pawl.sampling.sampler import Decoding, Request
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,22 +31,21 @@ class Sequence:
     def append(self, token: int, logprob: float, decode: Callable[[list[int]], str]) -> None:
         self.sampled.append(token)
         self.logprobs.append(logprob)
-        if token in self.decoding.stop_ids:
-            self.stop_reason = "eos"
-        elif self._said_stop_string(decode):
-            self.stop_reason = "stop_string"
-        elif len(self.sampled) == self.decoding.max_tokens:
-            self.stop_reason = "length"
+        self.stop_reason = reason_to_stop(self.sampled, self.decoding, decode)
 
     def turn(self) -> Turn:
         assert self.stop_reason is not None
         sampled, logprobs, alternatives = tuple(self.sampled), tuple(self.logprobs), tuple(self.alternatives)
         return Turn(self.prompt, sampled, logprobs, self.snapshot.version, self.stop_reason, alternatives)
 
-    def _said_stop_string(self, decode: Callable[[list[int]], str]) -> bool:
-        strings = self.decoding.stop_strings
-        if not strings or len(self.sampled) < self.decoding.min_tokens:
-            return False
-        recent = self.sampled[-max(len(string.encode()) for string in strings) - 1 :]  # a token is a byte or more
+
+def reason_to_stop(sampled: list[int], decoding: Decoding, decode: Callable[[list[int]], str]) -> StopReason | None:
+    """Whether the last token ends the answer. Every engine keeps to this one rule."""
+    if sampled[-1] in decoding.stop_ids:
+        return "eos"
+    if (strings := decoding.stop_strings) and len(sampled) >= decoding.min_tokens:
+        recent = sampled[-max(len(string.encode()) for string in strings) - 1 :]  # a token is a byte or more
         before, now = decode(recent[:-1]), decode(recent)
-        return any(now.count(string) > before.count(string) for string in strings)
+        if any(now.count(string) > before.count(string) for string in strings):
+            return "stop_string"
+    return "length" if len(sampled) == decoding.max_tokens else None
