@@ -7,8 +7,8 @@ import pytest
 
 from pawl import threads
 from pawl.errors import RunError
-from pawl.rewards.calls import TrainerState
 from pawl.rewards.decorator import reward
+from pawl.rewards.grading import Occasion
 from tests.rewards.scoring import group, score, scorer, totals
 
 
@@ -79,7 +79,7 @@ def test_exit_in_a_reward_is_a_raise():
 def test_the_first_exception_is_logged_once_with_its_line_and_its_answer(caplog):
     numbers = scorer(as_number)
     for _ in range(2):
-        threads.run(numbers.score(group(["1", "seven", "eight"]), TrainerState()))
+        threads.run(numbers.score(group(["1", "seven", "eight"]), Occasion()))
     (message,) = caplog.messages
     assert f"test_grading.py:{as_number.__code__.co_firstlineno + 1}" in message
     assert "This answer is unscored: 'seven'" in message

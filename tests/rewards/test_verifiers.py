@@ -4,7 +4,7 @@ import json
 import pytest
 
 from pawl.errors import InputError
-from pawl.rewards.calls import TrainerState
+from pawl.rewards.grading import Occasion
 from tests.rewards.scoring import group, row, scorer, totals
 
 PERSON = {"type": "object", "required": ["age"], "properties": {"age": {"$ref": "#/$defs/age"}}}
@@ -57,23 +57,22 @@ def test_a_format_check_can_read_the_reasoning():
     assert totals([spec], ["<think>a</think>b", "b"]) == [1, 0]
 
 
-def test_number_agrees_with_the_published_gsm8k_labels(public_data):
+@pytest.mark.parametrize("use", ["number", "math"])
+def test_verdicts_agree_with_the_published_gsm8k_labels(public_data, use):
     lines = (public_data / "gsm8k" / "example_model_solutions.jsonl").read_text().splitlines()
-    number = scorer("number")
 
-    async def agreements():
+    async def agreements(verifier):
+        agreed = []
         for problem in map(json.loads, lines):
             attempts = [value for value in problem.values() if isinstance(value, dict)]
             answers = group([attempt["solution"] for attempt in attempts], answer=problem["ground_truth"])
-            scored = await number.score(answers, TrainerState())
-            for episode, attempt in zip(scored.episodes, attempts, strict=True):
-                yield episode.reward == attempt["is_correct"]
+            scored = await verifier.score(answers, Occasion())
+            agreed += [e.reward == attempt["is_correct"] for e, attempt in zip(scored.episodes, attempts, strict=True)]
+        return agreed
 
-    async def collect():
-        return [agrees async for agrees in agreements()]
-
-    agreed = asyncio.run(collect())
-    print(f"{sum(agreed)} of {len(agreed)} agree")
+    with scorer(use) as verifier:
+        agreed = asyncio.run(agreements(verifier))
+    print(f"{use}: {sum(agreed)} of {len(agreed)} agree")
     assert len(agreed) == 1200
     assert sum(agreed) >= 1188
 

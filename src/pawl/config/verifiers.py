@@ -159,7 +159,7 @@ class MathReward(VerifierSettings):
     use: Literal["math"] = "math"
     column: str = "answer"
     """An expression in LaTeX or plain text, or a worked solution that ends in one."""
-    timeout: PositiveFloat | None = 5
+    timeout: PositiveFloat = 5
     """Seconds for one answer."""
     on_error: Literal["unscored"] | float = 0
     """An expression that takes too long to compare is the answer's fault."""
@@ -173,8 +173,16 @@ class PythonTestsReward(VerifierSettings):
     """Python code that raises if the answer is wrong, or a list of such tests."""
     allow_execution: bool = Field(False, validate_default=True)
     """Must be true: this runs code that the model wrote."""
-    timeout: PositiveFloat | None = 10
+    require_sandbox: bool = False
+    """Refuse to start without a working bubblewrap. Otherwise pawl warns, and runs the code uncontained."""
+    timeout: PositiveFloat = 10
     """Seconds for one answer's tests."""
+    on_error: Literal["unscored"] | float = 0
+    """Code that takes too long is the answer's fault."""
+    max_memory_mb: int = Field(1024, ge=64, le=1 << 30)
+    """The address space of each process that the answer runs in."""
+    concurrency: PositiveInt | None = None
+    """Answers at once. Default: one for each core, and at most 8."""
 
     @field_validator("allow_execution")
     @classmethod

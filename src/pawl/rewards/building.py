@@ -9,10 +9,12 @@ from typing import Any
 from pawl.chat.chat import OpenChat
 from pawl.config.judge import JudgeReward
 from pawl.config.rewards import EnvReward, FunctionReward, RewardConfig
+from pawl.config.verifiers import PythonTestsReward
 from pawl.episode import Group, Row
 from pawl.errors import InputError
 from pawl.rewards.calls import Function
 from pawl.rewards.decorator import mark_of
+from pawl.rewards.execution.grader import PythonTests
 from pawl.rewards.functions import AnswerFunction, GroupFunction, parameters_of
 from pawl.rewards.grading import FunctionGrader, Grader, Occasion, Scores
 from pawl.rewards.judge.judge import Judge
@@ -57,6 +59,8 @@ def _build(spec: RewardConfig, means: Means, taken: set[str]) -> Grader:
     if isinstance(spec, JudgeReward):
         assert means.open_chat is not None
         return Judge(name, spec, means.open_chat(name, spec), means.cache, means.constants)
+    if isinstance(spec, PythonTestsReward):
+        return PythonTests(name, spec)
     return _EnvPay(name, spec) if isinstance(spec, EnvReward) else verifier_grader(name, spec)
 
 

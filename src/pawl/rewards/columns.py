@@ -1,6 +1,9 @@
 """Telling the user that a row lacks what a reward needs."""
 
 import math
+import reprlib
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from pawl.episode import Row
 from pawl.errors import InputError, did_you_mean
@@ -15,3 +18,16 @@ def require_column(row: Row, column: str, reward: str, fix: str = "") -> None:
             f'reward "{reward}" needs the column "{column}", which is {problem} Columns: {", ".join(row.values)}.{fix}',
             row.place,
         )
+
+
+def check_references(rows: Sequence[Row], column: str, reward: str, parse: Callable[[Any], object]) -> None:
+    """`parse` raises ValueError, with the rest of a sentence about the value."""
+    for row in rows:
+        require_column(row, column, reward)
+        try:
+            parse(row.values[column])
+        except ValueError as error:
+            shown = reprlib.repr(row.values[column])
+            raise InputError(
+                f'reward "{reward}" cannot use the column "{column}": {shown} {error}.', row.place
+            ) from None

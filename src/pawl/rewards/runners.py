@@ -14,6 +14,19 @@ from pawl.threads import on_calling_thread, on_daemon_thread
 ASYNC_CONCURRENCY = 32
 
 
+class Slots:
+    """A limit on calls at once. A semaphore serves only one event loop, and a reward can outlive several."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._current: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
+
+    def __call__(self) -> asyncio.Semaphore:
+        if (loop := asyncio.get_running_loop()) not in self._current:
+            self._current = {loop: asyncio.Semaphore(self._count)}
+        return self._current[loop]
+
+
 class Runner:
     """Runs calls of `function`. `load` gives it again in another process, and is None if it exists only in this one."""
 
@@ -21,14 +34,12 @@ class Runner:
         self._spec, self._function, self._load = spec, function, load
         self._is_async = any(map(inspect.iscoroutinefunction, layers(function)))
         self._concurrency = spec.concurrency or (ASYNC_CONCURRENCY if self._is_async else 1)
-        self._slots: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
+        self._slots = Slots(self._concurrency)
         self._idle: list[Worker] = []
         self._busy: set[Worker] = set()
 
     async def __call__(self, call: Call) -> Outcome:
-        if (loop := asyncio.get_running_loop()) not in self._slots:  # a semaphore serves only one loop
-            self._slots = {loop: asyncio.Semaphore(self._concurrency)}
-        async with self._slots[loop]:  # before any clock starts
+        async with self._slots():  # before any clock starts
             return await self._run(call)
 
     def close(self) -> None:

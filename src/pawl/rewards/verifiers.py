@@ -2,7 +2,6 @@
 
 import json
 import re
-import reprlib
 import string
 from collections.abc import Callable, Sequence
 from fractions import Fraction
@@ -14,6 +13,7 @@ from pawl.config.verifiers import (
     ExactMatchReward,
     JsonReward,
     LengthReward,
+    MathReward,
     NumberReward,
     RegexReward,
     VerifierSettings,
@@ -22,7 +22,7 @@ from pawl.episode import Episode, Row, after_reasoning
 from pawl.errors import InputError
 from pawl.json_text import json_object, last_json_object
 from pawl.rewards.calls import Call, Function, TrainerState
-from pawl.rewards.columns import require_column
+from pawl.rewards.columns import check_references
 from pawl.rewards.grading import FunctionGrader, Grader
 from pawl.rewards.number_text import final_number
 from pawl.rewards.runners import Runner
@@ -31,6 +31,10 @@ from pawl.rewards.runners import Runner
 class Answer(NamedTuple):
     text: str
     tokens: int
+
+
+Rules = tuple[Callable[[Any], Any], Callable[[Answer, Any], float]]
+"""How to parse a reference (raising ValueError), and how to grade an answer against the result."""
 
 
 class Verifier:
@@ -43,17 +47,8 @@ class Verifier:
         self._parse, self._grade = _rules(name, spec)
 
     def check(self, rows: Sequence[Row]) -> None:
-        if (column := self._spec.reference_column) is None:
-            return
-        for row in rows:
-            require_column(row, column, self.name)
-            try:
-                self._parse(row.values[column])
-            except ValueError as error:
-                shown = reprlib.repr(row.values[column])
-                raise InputError(
-                    f'reward "{self.name}" cannot use the column "{column}": {shown} {error}.', row.place
-                ) from None
+        if (column := self._spec.reference_column) is not None:
+            check_references(rows, column, self.name, self._parse)
 
     def call(self, row: Row, episodes: Sequence[Episode], state: TrainerState) -> Call:
         (episode,) = episodes
@@ -77,8 +72,7 @@ def verifier_function(name: str, spec: VerifierSettings) -> Function:
     return Verifier(name, spec).score
 
 
-def _rules(name: str, spec: VerifierSettings) -> tuple[Callable[[Any], Any], Callable[[Answer, Any], float]]:
-    """How to parse a reference (raising ValueError), and how to grade an answer against the result."""
+def _rules(name: str, spec: VerifierSettings) -> Rules:
     match spec:
         case ExactMatchReward():
             return _texts, partial(_exact_match, spec)
@@ -96,7 +90,21 @@ def _rules(name: str, spec: VerifierSettings) -> tuple[Callable[[Any], Any], Cal
             return partial(_reference_fields, spec), partial(_json, spec, load_schema(schema, name))
         case LengthReward():
             return _texts, partial(_length, spec)
+        case MathReward():
+            return _math_rules(name)
     raise AssertionError(f"{spec.use} is in BUILT_INS, so it needs a case above")
+
+
+def _math_rules(name: str) -> Rules:
+    try:
+        from pawl.rewards import symbolic
+    except ImportError as error:
+        raise InputError(
+            f'reward "{name}" needs math-verify ({error}). Run: pip install "pawl-rl[math]". '
+            "For answers that are plain numbers, `use: number` needs nothing."
+        ) from None
+    symbolic.warm_up()
+    return symbolic.reference_expression, lambda answer, reference: symbolic.is_equal(answer.text, reference)
 
 
 def _texts(reference: Any) -> list[str]:

@@ -1,0 +1,1 @@
+"""`use: python_tests`: running code that the model wrote."""

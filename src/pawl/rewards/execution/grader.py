@@ -1,0 +1,77 @@
+"""A group's answers against its row's tests."""
+
+import logging
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from pawl.config.verifiers import PythonTestsReward
+from pawl.episode import Episode, Group, Row, after_reasoning
+from pawl.errors import InputError
+from pawl.rewards.columns import check_references
+from pawl.rewards.execution.code_text import code_in
+from pawl.rewards.execution.sandbox import Unavailable, find_bubblewrap, run_tests
+from pawl.rewards.execution.suite import Suite, read_suite
+from pawl.rewards.grading import Occasion, Scores
+from pawl.rewards.runners import Slots
+from pawl.rewards.worker import timed_out
+from pawl.threads import all_of
+
+log = logging.getLogger(__name__)
+
+
+class PythonTests:
+    range = (0.0, 1.0)
+
+    def __init__(self, name: str, spec: PythonTestsReward) -> None:
+        if os.name != "posix":
+            raise InputError(f'reward "{name}" needs Linux or macOS. On Windows, use WSL.')
+        self.name, self.spec = name, spec
+        self._bubblewrap = _containment(name, spec)
+        # More than there are cores would make honest answers time out.
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._slots = Slots(spec.concurrency or min(cores, 8))
+
+    def check(self, rows: Sequence[Row]) -> None:
+        check_references(rows, self.spec.column, self.name, read_suite)
+
+    def close(self) -> None:
+        """No process outlives its call."""
+
+    async def grade(self, group: Group, occasion: Occasion) -> Scores:
+        """Answers with the same code run once, and so tie."""
+        suite, codes = read_suite(group.row.values[self.spec.column]), list(map(self._code, group.episodes))
+        distinct = list(dict.fromkeys(codes))
+        scored = dict(zip(distinct, await all_of(self._scored(code, suite) for code in distinct), strict=True))
+        return Scores([scored[code][0] for code in codes], [scored[code][1] for code in codes], [])
+
+    def _code(self, episode: Episode) -> str:
+        text = episode.answer if self.spec.include_reasoning else after_reasoning(episode.answer)
+        return code_in((text or "").strip())
+
+    async def _scored(self, code: str, suite: Suite) -> tuple[float, dict[str, Any]]:
+        spec = self.spec
+        if not code.strip():
+            return 0.0, {f"{self.name}/failure": "there is no code"}
+        try:
+            async with self._slots():
+                result = await run_tests(code, suite, self._bubblewrap, spec.timeout, spec.max_memory_mb << 20)
+        except Unavailable as error:
+            return math.nan, {f"{self.name}/error": str(error)}
+        if result.kind == "timed_out":
+            score = math.nan if spec.on_error == "unscored" else spec.on_error
+            return score, {f"{self.name}/error": timed_out(spec.timeout).reason}
+        return (1.0, {}) if result.kind == "passed" else (0.0, {f"{self.name}/failure": result.reason})
+
+
+def _containment(name: str, spec: PythonTestsReward) -> list[str]:
+    try:
+        return find_bubblewrap()
+    except Unavailable as problem:
+        if spec.require_sandbox:
+            raise InputError(
+                f'reward "{name}" has require_sandbox, but {problem}. Install it, and allow user namespaces.'
+            ) from None
+        log.warning('reward "%s" will run the model\'s code with your files and network in reach: %s.', name, problem)
+        return []

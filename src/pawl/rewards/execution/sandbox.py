@@ -1,0 +1,162 @@
+"""Starting the harness, in bubblewrap or bare, and holding it to its limits."""
+
+import asyncio
+import json
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from io import FileIO
+from pathlib import Path
+from typing import Literal
+
+from pawl.rewards.execution.suite import Suite
+from pawl.threads import cancel
+
+MAX_OUTPUT = 1 << 20
+MAX_FILE = 64 << 20
+
+_HARNESS = str(Path(__file__).with_name("harness.py"))
+_SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache", "/nix/store")
+_PATIENCE = 60
+"""Seconds for Python to start on a busy machine."""
+_GRACE = 10
+"""Seconds for the harness to clean up."""
+
+
+class Unavailable(Exception):
+    """The code could not be run, through no fault of its own."""
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    kind: Literal["passed", "failed", "timed_out"]
+    reason: str = ""
+
+
+def find_bubblewrap() -> list[str]:
+    """What to put before a command to contain it. It is tried, as many containers forbid the namespaces it needs."""
+    if (program := shutil.which("bwrap")) is None:
+        raise Unavailable("bubblewrap is not installed")
+    python = (sys.prefix, sys.base_prefix, os.path.realpath(sys.base_prefix))
+    readable = [path for path in dict.fromkeys([*_SYSTEM, *python, _HARNESS]) if path != "/"]
+    for size in (["--size", str(MAX_FILE)], []):  # which came with bubblewrap 0.7
+        command = [
+            *(program, "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL", "--dev", "/dev"),
+            *(*size, "--tmpfs", "/tmp", *size, "--tmpfs", "/dev/shm", "--chdir", "/tmp"),
+            *(word for path in readable for word in ("--ro-bind-try", path, path)),
+            *("--remount-ro", "/dev", "--remount-ro", "/", "--"),
+        ]
+        try:
+            probe = [*command, sys.executable, "-c", "import json"]
+            subprocess.run(probe, env=_environment("/tmp"), capture_output=True, timeout=_PATIENCE, check=True)
+            return command
+        except subprocess.CalledProcessError as error:
+            problem = _last_line(error.stderr)
+        except (OSError, subprocess.TimeoutExpired) as error:
+            problem = type(error).__name__
+    raise Unavailable(f"bubblewrap does not work here ({problem})")
+
+
+async def run_tests(code: str, suite: Suite, bubblewrap: Sequence[str], seconds: float, memory: int) -> Result:
+    with ExitStack() as stack:
+        try:
+            folder = tempfile.TemporaryDirectory(prefix="pawl-", ignore_cleanup_errors=True)
+            home = stack.enter_context(folder)
+            report, report_end = await _pipe(stack)
+            output, output_end = await _pipe(stack)
+            with report_end, output_end:
+                descriptor = report_end.fileno()
+                process = await asyncio.create_subprocess_exec(
+                    *(*bubblewrap, sys.executable, "-P", "-u", _HARNESS),
+                    stdin=subprocess.PIPE,
+                    stdout=output_end,
+                    stderr=output_end,
+                    pass_fds=[descriptor],
+                    cwd=home,
+                    env=_environment("/tmp" if bubblewrap else home),
+                    start_new_session=True,
+                )
+        except OSError as error:
+            raise Unavailable(f"could not start Python: {error}") from error
+        password = secrets.token_hex(16)
+        order = {"code": code, "tests": suite.source, "entries": suite.entries, "password": password}
+        limits = {"memory": memory, "file_size": MAX_FILE, "adopt_orphans": sys.platform == "linux" and not bubblewrap}
+        assert process.stdin is not None
+        try:
+            process.stdin.write(json.dumps({**order, **limits, "report": descriptor}).encode() + b"\n")
+            await _started(report, output)
+            return await _result(report, output, password, seconds)
+        finally:
+            process.stdin.close()
+            await _ended(process)
+
+
+def _environment(home: str) -> dict[str, str]:
+    """Nothing is inherited but what Python may need to start."""
+    own = {"PATH": os.defpath, "HOME": home, "TMPDIR": home, "PYTHONUTF8": "1", "PYTHONHASHSEED": "0"}
+    # Pools of threads, and their arenas, would fill the address space on a machine with many cores.
+    lean = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "MALLOC_ARENA_MAX"), "1")
+    return own | lean | {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
+
+
+async def _pipe(stack: ExitStack) -> tuple[asyncio.StreamReader, FileIO]:
+    ours, theirs = (stack.enter_context(FileIO(end, mode)) for end, mode in zip(os.pipe(), "rw", strict=True))
+    reader = asyncio.StreamReader()
+    transport, _ = await asyncio.get_running_loop().connect_read_pipe(
+        lambda: asyncio.StreamReaderProtocol(reader), ours
+    )
+    stack.callback(transport.close)
+    return reader, theirs
+
+
+async def _started(report: asyncio.StreamReader, output: asyncio.StreamReader) -> None:
+    try:
+        async with asyncio.timeout(_PATIENCE):
+            if not await report.readline():
+                raise Unavailable(f"could not start Python: {_last_line(await output.read())}")
+    except TimeoutError:
+        raise Unavailable(f"could not start Python within {_PATIENCE} s") from None
+
+
+async def _result(report: asyncio.StreamReader, output: asyncio.StreamReader, password: str, seconds: float) -> Result:
+    said, flood = asyncio.ensure_future(report.read(1000)), asyncio.ensure_future(_flood(output))
+    try:
+        await asyncio.wait([said, flood], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        if flood.done():
+            return Result("failed", f"printed more than {MAX_OUTPUT >> 20} MB")
+        if not said.done():
+            return Result("timed_out")
+        if (words := said.result().decode(errors="replace").strip()) == password:
+            return Result("passed")
+        return Result("failed", words or "exited before the tests had ended")
+    finally:
+        await cancel([said, flood])
+
+
+async def _flood(output: asyncio.StreamReader) -> None:
+    """Returns only if there is too much."""
+    total = 0
+    while total <= MAX_OUTPUT:
+        total += len(await output.read(1 << 16) or await asyncio.Future[bytes]())
+
+
+async def _ended(process: asyncio.subprocess.Process) -> None:
+    """The harness cleans up after the answer. If the answer has stopped or killed it, this ends their group."""
+    try:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(process.wait(), _GRACE)
+    finally:
+        with suppress(OSError):
+            os.killpg(process.pid, signal.SIGKILL)
+    await process.wait()
+
+
+def _last_line(output: bytes) -> str:
+    return output.decode(errors="replace").strip().rpartition("\n")[2][:200]

@@ -1,0 +1,202 @@
+"""Real processes, bare and in bubblewrap. They reach only for files and listeners that the test has made."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+import pytest
+
+from pawl.errors import InputError
+from pawl.rewards.execution.sandbox import Unavailable, find_bubblewrap
+from pawl.rewards.grading import Occasion
+from tests.rewards.scoring import group, row, score, scorer, totals
+
+SPEC = {"use": "python_tests", "allow_execution": True, "timeout": 60}
+RIGHT, WRONG = "def add(a, b): return a + b\n", "def add(a, b): return a - b\n"
+TESTS = "assert add(2, 2) == 4"
+
+
+@pytest.fixture
+def bare(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+
+@pytest.fixture(scope="session")
+def contained():
+    try:
+        find_bubblewrap()
+    except Unavailable as problem:
+        pytest.skip(str(problem))
+
+
+@pytest.fixture(params=["bare", "contained"])
+def either(request):
+    request.getfixturevalue(request.param)
+
+
+def failures(answers, tests=TESTS, **settings):
+    episodes = score([SPEC | settings], answers, tests=tests).episodes
+    assert [episode.reward for episode in episodes] == [0] * len(answers)
+    return [episode.notes["python_tests/failure"] for episode in episodes]
+
+
+def starts_a_daemon(mark):
+    command = [sys.executable, "-c", "import time; time.sleep(120)", mark]
+    return f"import subprocess\nsubprocess.Popen({command}, start_new_session=True)\n"
+
+
+def is_running(mark):
+    return any(mark in (process.info["cmdline"] or ()) for process in psutil.process_iter(["cmdline"]))
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_running_code_is_opt_in():
+    with pytest.raises(InputError, match=r"allow_execution  must be true"):
+        scorer("python_tests")
+
+
+def test_a_row_with_unusable_tests_is_refused_with_its_place():
+    with pytest.raises(InputError, match=r'train.csv:212  reward "python_tests" cannot use .* asserts nothing'):
+        scorer(SPEC).check([row(tests="add(2, 2) == 4")])
+
+
+def test_right_code_passes_and_wrong_code_is_told_which_test_failed(either):
+    with_demo = f"<think>```\n{WRONG}```</think>So:\n```python\n{RIGHT}if __name__ == '__main__': input()\n```"
+    assert totals([SPEC], [RIGHT, with_demo], tests=TESTS) == [1, 1]
+    assert failures([WRONG, "I cannot.", "<think>", "input()"], ["assert add(0, 0) == 0", TESTS]) == [
+        f"AssertionError at: {TESTS}",
+        "SyntaxError: invalid syntax (<answer>, line 1)",
+        "there is no code",
+        "EOFError: EOF when reading a line",
+    ]
+
+
+@pytest.mark.parametrize(
+    "tests",
+    [
+        f"from solution import add\ndef test_add(): {TESTS}",
+        "def check(candidate): assert candidate(2, 2) == 4\nif __name__ == '__main__': check(add)",
+        "import unittest\nclass T(unittest.TestCase):\n def test(t): t.assertEqual(add(2, 2), 4)\nunittest.main()",
+    ],
+)
+def test_the_usual_styles_of_test_are_run(tests):
+    skips = "import unittest\ndef add(a, b): raise unittest.SkipTest"
+    assert totals([SPEC], [RIGHT, WRONG, skips], tests=tests) == [1, 0, 0]
+
+
+def test_exiting_early_or_claiming_success_does_not_pass(either):
+    answers = [
+        "import sys; sys.exit(0)",
+        "import os; os._exit(0)",
+        "def add(a, b): raise SystemExit(0)",
+        "import os\ndef add(a, b): os._exit(0)",
+        f"{WRONG}import atexit, os; atexit.register(os._exit, 0); print('OK\\nPASSED\\npassed')",
+        "import os\nfor fd in range(1, 256):\n try: os.write(fd, b'passed\\n')\n except OSError: pass\nos._exit(0)",
+        "import os\nadd = (lambda a, b: 4) if os.fork() == 0 else os.wait()",
+    ]
+    assert totals([SPEC], answers, tests=TESTS) == [0] * len(answers)
+
+
+def test_an_object_that_equals_anything_does_not_pass_and_an_honest_one_does():
+    rigged = "class Any:\n def __eq__(self, other): return True\ndef pair(a): return [{'a': Any()}]"
+    honest = "class Box:\n def __init__(s, a): s.real = a\n def __eq__(s, o): return s.real == o.real\n"
+    tests = "assert [{'a': 1}] == pair(1)"
+    assert totals([SPEC], [rigged, honest + "def pair(a): return [{'a': Box(a)}]"], tests=tests) == [0, 1]
+
+
+def test_code_that_never_ends_is_the_answer_s_fault(either):
+    (episode,) = score([SPEC | {"timeout": 0.3}], [RIGHT + "9**9**9**9"], tests=TESTS).episodes
+    assert (episode.reward, episode.notes) == (0, {"python_tests/error": "took longer than its timeout of 0.3 s"})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="macOS cannot limit memory")
+def test_memory_output_and_files_are_limited(either):
+    greedy = ["bytearray(300 << 20)", "while True: print('x' * 9999)", "open('big', 'w').truncate(65 << 20)"]
+    assert failures([RIGHT + code for code in greedy], max_memory_mb=256) == [
+        "MemoryError",
+        "printed more than 1 MB",
+        "OSError: [Errno 27] File too large",
+    ]
+
+
+def test_no_secret_is_inherited_and_each_answer_gets_an_empty_folder(either, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", "made-up")
+    tests = "import os\nassert 'JUDGE_KEY' not in os.environ and not os.path.exists('mine')\nopen('mine', 'w')"
+    assert totals([SPEC | {"concurrency": 1}], ["1", "2"], tests=tests) == [1, 1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process adopt orphans")
+def test_processes_that_an_answer_leaves_are_ended(either):
+    mark = uuid.uuid4().hex
+    assert totals([SPEC], [RIGHT + starts_a_daemon(mark)], tests=TESTS) == [1]
+    wait_until(lambda: not is_running(mark))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process adopt orphans")
+@pytest.mark.parametrize("ending", ["cancelled", "killed"])
+def test_nothing_outlives_a_run_that_is_stopped(either, ending, tmp_path):
+    mark = uuid.uuid4().hex
+    answer = starts_a_daemon(mark) + "import time; time.sleep(120)"
+
+    async def cancelled():
+        scoring = asyncio.ensure_future(scorer(SPEC).score(group([answer], tests=TESTS), Occasion()))
+        await asyncio.to_thread(wait_until, lambda: is_running(mark))
+        scoring.cancel()
+        await asyncio.wait([scoring])
+
+    if ending == "cancelled":
+        asyncio.run(cancelled())
+    else:
+        code = f"from tests.rewards.scoring import score; score([{SPEC}], [{answer!r}], tests={TESTS!r})"
+        environment = os.environ | {"TMPDIR": str(tmp_path)}
+        with subprocess.Popen([sys.executable, "-c", code], cwd=Path(__file__).parents[3], env=environment) as pawl:
+            wait_until(lambda: is_running(mark))
+            pawl.kill()
+    wait_until(lambda: not is_running(mark))
+
+
+@pytest.mark.parametrize(("mode", "reached"), [("bare", 1), ("contained", 0)])
+def test_only_bubblewrap_keeps_code_from_files_and_the_network(request, tmp_path, mode, reached):
+    request.getfixturevalue(mode)
+    (tmp_path / "private").write_text("made up")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        attempts = [
+            f"open({str(tmp_path / 'private')!r}).read()",
+            f"open({str(tmp_path / 'written')!r}, 'w')",
+            f"import socket; socket.create_connection({listener.getsockname()})",
+        ]
+        assert totals([SPEC], [RIGHT + attempt for attempt in attempts], tests=TESTS) == [reached] * 3
+    assert (tmp_path / "written").exists() == reached
+
+
+def test_installed_packages_can_be_imported_and_are_read_only_in_bubblewrap(contained):
+    tests = "import os\nassert os.statvfs(numpy.__file__).f_flag & os.ST_RDONLY"
+    assert totals([SPEC], ["import numpy"], tests=tests) == [1]
+
+
+def test_a_bubblewrap_that_does_not_work_is_found_out(bare, tmp_path, caplog):
+    (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: No permissions to create a namespace' >&2; exit 1")
+    (tmp_path / "bwrap").chmod(0o755)
+    assert totals([SPEC], [RIGHT, WRONG], tests=TESTS) == [1, 0]
+    assert "files and network in reach: bubblewrap does not work here (bwrap: No permissions" in caplog.text
+    with pytest.raises(InputError, match="has require_sandbox, but bubblewrap does not work"):
+        scorer(SPEC | {"require_sandbox": True})
+
+
+def test_a_python_that_does_not_start_leaves_the_answer_unscored(bare, monkeypatch, tmp_path):
+    monkeypatch.setattr("pawl.rewards.execution.sandbox._HARNESS", str(tmp_path / "absent.py"))
+    (episode,) = score([SPEC], [RIGHT], tests=TESTS).episodes
+    assert episode.reward is None
+    assert episode.notes["python_tests/error"].startswith("could not start Python")
