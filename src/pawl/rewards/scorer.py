@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any, Self
@@ -10,7 +10,7 @@ from typing import Any, Self
 from pawl.config.judge import JudgeReward
 from pawl.config.rewards import RewardConfig
 from pawl.episode import Episode, Group, Row
-from pawl.errors import InputError
+from pawl.errors import InputError, did_you_mean
 from pawl.rewards.building import Means, build_graders
 from pawl.rewards.grading import Grader, Occasion
 from pawl.rewards.ranges import score_range, total_range
@@ -34,7 +34,9 @@ class Scorer:
     def check(self, rows: Iterable[Row]) -> None:
         """Raise InputError for a row that could not be scored."""
         routed: dict[Grader, list[Row]] = {grader: [] for grader in self.graders}
+        columns: dict[str, None] = {}
         for row in rows:
+            columns |= dict.fromkeys(row.values)
             if not (graders := self.graders_for(row)):
                 raise InputError(self._why_uncovered(row), row.place)
             for grader in graders:
@@ -43,10 +45,11 @@ class Scorer:
             if its_rows:
                 grader.check(its_rows)
             elif any(routed.values()):
-                logger.warning('reward "%s" applies to none of the rows: none has %s.', grader.name, grader.spec.when)
+                _report_idle(grader, columns)
 
     async def score(self, group: Group, occasion: Occasion) -> Group:
-        graders, episodes = self.graders_for(group.row), list(group.episodes)
+        graders = self.graders_for(group.row)
+        episodes = [replace(episode, rewards={}) for episode in group.episodes]  # they may have been scored before
         logged: dict[str, list[float]] = {}
         for wave in _waves(graders):
             unmet = {
@@ -88,6 +91,16 @@ class Scorer:
         columns = dict.fromkeys(column for grader in self.graders for column in grader.spec.when)
         facts = ", ".join(f"{c} is {row.values[c]!r}" if c in row.values else f"{c} is missing" for c in columns)
         return f"no reward applies to this row, where {facts}. Add a reward for it, or widen a `when`."
+
+
+def _report_idle(grader: Grader, columns: Collection[str]) -> None:
+    """Where another reward covers every row, a slip in `when` would otherwise only switch this one off."""
+    for column in grader.spec.when:
+        if column not in columns and (hint := did_you_mean(column, columns)):
+            raise InputError(
+                f'The `when` of reward "{grader.name}" names the column "{column}", which no row has.{hint}'
+            )
+    logger.warning('reward "%s" applies to none of the rows: none has %s.', grader.name, grader.spec.when)
 
 
 def _waves(graders: Sequence[Grader]) -> Iterator[Sequence[Grader]]:
