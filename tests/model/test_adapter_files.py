@@ -1,10 +1,13 @@
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from pawl.config.settings import ModelConfig
 from pawl.errors import InputError
-from pawl.model.adapter_files import load_adapter, save_adapter
+from pawl.model.adapter_files import WEIGHTS_FILE, load_adapter, save_adapter
+from pawl.model.lora import Lora
 from pawl.model.policy import Policy
 from tests import tiny
 
@@ -49,3 +52,24 @@ def test_an_adapter_for_another_model_is_refused(changes, tmp_path):
 def test_an_adapter_made_beside_a_vision_tower_fits_the_text_model(tmp_path):
     get_peft_model(tiny.with_vision("qwen3_5"), LoraConfig(target_modules=["in_proj_z"])).save_pretrained(tmp_path)
     assert list(load_adapter(tmp_path, tiny.model("qwen3_5_text"))) == ["model.layers.0.linear_attn.in_proj_z"]
+
+
+@pytest.mark.filterwarnings("ignore:Found unexpected adapter keys")
+@pytest.mark.parametrize("loader", [AutoModelForCausalLM, AutoModelForImageTextToText])
+@pytest.mark.parametrize("is_partial", [False, True])
+def test_a_qwen3_5_adapter_has_vllm_s_names_and_loads_in_peft_with_or_without_vision(loader, is_partial, tmp_path):
+    tiny.with_vision("qwen3_5").save_pretrained(tmp_path / "base")
+    policy = Policy(AutoModelForCausalLM.from_pretrained(tmp_path / "base").requires_grad_(False))
+    adapter = tiny.adapter(policy.model)
+    if is_partial:
+        del adapter["model.layers.0.mlp.up_proj"]
+        lora = adapter["model.layers.1.mlp.up_proj"]
+        adapter["model.layers.1.mlp.up_proj"] = Lora(lora.down[:2].clone(), lora.up[:, :2].clone(), 3)
+    save_adapter(adapter, tmp_path, policy.model, ModelConfig(name="tiny"))
+    assert "base_model.model.model.language_model.layers.0.linear_attn.in_proj_z.lora_A.weight" in load_file(tmp_path / WEIGHTS_FILE)
+    with policy.using(adapter):
+        expected = policy.logprobs(TURNS, 1.0)
+    in_peft = PeftModel.from_pretrained(loader.from_pretrained(tmp_path / "base"), tmp_path)
+    torch.testing.assert_close(tiny.own_logprobs(in_peft, TURNS), expected, atol=1e-4, rtol=0)
+    with policy.using(load_adapter(tmp_path, policy.model)):
+        assert policy.logprobs(TURNS, 1.0).equal(expected)

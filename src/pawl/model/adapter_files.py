@@ -9,6 +9,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from pawl.config.settings import ModelConfig
 from pawl.errors import InputError
@@ -23,12 +24,20 @@ _CHANGES_THE_BASE = re.compile("pissa|olora|corda|loftq|lora_ga")
 _OTHER_KINDS = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "target_parameters")
 
 
-def save_adapter(adapter: Adapter, folder: Path, model: Any, base: ModelConfig) -> None:
-    """`model` is the base, or its skeleton."""
+def save_adapter(adapter: Adapter, folder: Path, model: Any, base: ModelConfig, only_for_vllm: bool = False) -> None:
+    """`model` is the base, or its skeleton.
+
+    vLLM loads a model such as Qwen3.5 with its vision tower, which puts the layers one level further down, and
+    `AutoModelForCausalLM` loads it without. vLLM and PEFT both carry on with the base alone if the names do not
+    match, so such an adapter holds each weight under both.
+    """
     rank, alpha = Counter((lora.rank, lora.alpha) for lora in adapter.values()).most_common(1)[0][0]
     # Short names are what people expect to read, but PEFT would also find them in a vision tower, say.
     names = sorted({path.rpartition(".")[2] for path in adapter})
     named = {path for path, _ in model.named_modules() if any(matches(path, name) for name in names)}
+    in_config, in_file = "model.", ["model."]
+    if _is_published_with_vision(model):
+        in_config, in_file = "", ["model.language_model.", *([] if only_for_vllm else in_file)]
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -36,16 +45,17 @@ def save_adapter(adapter: Adapter, folder: Path, model: Any, base: ModelConfig) 
         "revision": base.revision,
         "r": rank,
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
-        "rank_pattern": {path: lora.rank for path, lora in adapter.items() if lora.rank != rank},
-        "alpha_pattern": {path: lora.alpha for path, lora in adapter.items() if lora.alpha != alpha},
-        "target_modules": names if named == set(adapter) else list(adapter),
+        "rank_pattern": {_moved(path, in_config): lora.rank for path, lora in adapter.items() if lora.rank != rank},
+        "alpha_pattern": {_moved(path, in_config): lora.alpha for path, lora in adapter.items() if lora.alpha != alpha},
+        "target_modules": names if named == set(adapter) else [_moved(path, in_config) for path in adapter],
         "fan_in_fan_out": any(type(model.get_submodule(path)).__name__ == "Conv1D" for path in adapter),
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": True,
     }
     weights = {
-        f"{_PREFIX}{path}.lora_{letter}.weight": tensor.detach().cpu()
+        f"{_PREFIX}{_moved(path, prefix)}.lora_{letter}.weight": tensor.detach().to("cpu", copy=True).contiguous()
+        for prefix in in_file
         for path, lora in adapter.items()
         for letter, tensor in (("A", lora.down), ("B", lora.up))
     }
@@ -82,6 +92,16 @@ def load_adapter(folder: Path, model: Any) -> Adapter:
     if weights or not adapter:
         raise _misfit(next(iter(weights), "no weights"), config, folder)
     return adapter
+
+
+def _is_published_with_vision(model: Any) -> bool:
+    """Whether `transformers` finds this architecture's weights under `language_model` in a larger model's files."""
+    renamings = get_checkpoint_conversion_mapping(model.config.model_type) or []
+    return any(getattr(renaming, "prefix_to_remove", None) == "language_model" for renaming in renamings)
+
+
+def _moved(path: str, prefix: str) -> str:
+    return prefix + path.removeprefix("model.") if path.startswith("model.") else path
 
 
 def _misfit(part: str, config: dict[str, Any], folder: Path) -> InputError:

@@ -45,7 +45,7 @@ class Shelf:
             path: Lora(lora.down.to(dtype), (lora.up * lora.scale).to(dtype), lora.rank)
             for path, lora in adapter.items()
         }
-        save_adapter(unscaled, shelved.folder, self._model, self._base)
+        save_adapter(unscaled, shelved.folder, self._model, self._base, only_for_vllm=True)
         return shelved
 
     def remove(self, shelved: Shelved) -> None:
