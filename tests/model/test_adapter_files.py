@@ -66,7 +66,9 @@ def test_a_qwen3_5_adapter_has_vllm_s_names_and_loads_in_peft_with_or_without_vi
         lora = adapter["model.layers.1.mlp.up_proj"]
         adapter["model.layers.1.mlp.up_proj"] = Lora(lora.down[:2].clone(), lora.up[:, :2].clone(), 3)
     save_adapter(adapter, tmp_path, policy.model, ModelConfig(name="tiny"))
-    assert "base_model.model.model.language_model.layers.0.linear_attn.in_proj_z.lora_A.weight" in load_file(tmp_path / WEIGHTS_FILE)
+    assert "base_model.model.model.language_model.layers.0.linear_attn.in_proj_z.lora_A.weight" in load_file(
+        tmp_path / WEIGHTS_FILE
+    )
     with policy.using(adapter):
         expected = policy.logprobs(TURNS, 1.0)
     in_peft = PeftModel.from_pretrained(loader.from_pretrained(tmp_path / "base"), tmp_path)

@@ -30,6 +30,7 @@ class LocalVllm:
     def __init__(self, options: Mapping[str, Any]) -> None:
         # By default vLLM starts a process, which would run the user's script again.
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
         os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
         import vllm
