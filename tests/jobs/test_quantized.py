@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -73,3 +74,19 @@ def test_a_merge_quantises_from_the_dtype_that_training_did(project, tmp_path):
 def test_an_adapter_over_a_base_held_another_way_is_pointed_out(run, project, caplog):
     pawl.check(project, f"model.adapter={run.adapter}")
     assert "trained over 4bit weights, and these are unquantised" in caplog.text
+
+
+def test_a_mixture_s_experts_are_not_silently_left_wide(project, tmp_path, caplog):
+    pawl.check(project, "model.quantize=4bit")
+    assert "saves little" not in caplog.text
+    pawl.check(project, f"model.name={tiny.save(tmp_path / 'mixture', 'qwen3_moe')}", "model.quantize=4bit")
+    assert "saves little" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "note", ["[]", '{"base": "x"}', '{"base": {"quantize": "3bit"}}', '{"trained_in": 1}', '{"gate": 1}']
+)
+def test_a_damaged_note_is_named(run, tmp_path, note):
+    (shutil.copytree(run.adapter, tmp_path / "copy") / "pawl.json").write_text(note)
+    with pytest.raises(pawl.InputError, match=r"pawl.json .*Restore it"):
+        pawl.export(tmp_path / "copy", tmp_path / "out")

@@ -40,6 +40,8 @@ class Blueprint:
             fix = "For a run or an adapter, name its base model here and set model.adapter to the folder."
             raise InputError(f"{settings.name} has no config.json. {fix}", "model.name")
         skeleton = loading.load_skeleton(settings)
+        if settings.quantize and any("experts" in name and p.ndim == 3 for name, p in skeleton.named_parameters()):
+            log.warning("model.quantize saves little here: bitsandbytes leaves a mixture's experts as they are.")
         renderer = Renderer(loading.load_tokenizer(settings), settings, loading.declared_eos_ids(settings, skeleton))
         prompter = Prompter(renderer, sampling, loading.context_length(skeleton), max_total_tokens)
         dtype = "float32" if settings.dtype == "auto" and needs_float32(Path(settings.name)) else settings.dtype

@@ -14,14 +14,17 @@ from transformers import GenerationConfig
 from pawl.config.settings import ModelConfig
 from pawl.errors import InputError
 from pawl.files import staged_folder
+from pawl.jobs.push import push_folder
 from pawl.model import hardware, loading, quantized
 from pawl.model.adapter_files import load_adapter
 from pawl.model.merging import merge
 from pawl.model.ordinary_text import passage_tokens
 from pawl.model.renderer import Renderer
+from pawl.runs.card import verdict_on
 from pawl.runs.checkpoints import TRAINING_FILES
-from pawl.runs.folder import read_json
-from pawl.runs.saved_model import NOTE_FILE, base_note, find_model, needs_float32, write_note
+from pawl.runs.folder import RunFolder, read_json
+from pawl.runs.hub import Destination, check_access
+from pawl.runs.saved_model import NOTE_FILE, SavedModel, base_note, find_model, needs_float32, read_note, write_note
 
 log = logging.getLogger(__name__)
 
@@ -33,37 +36,81 @@ class Export:
     path: Path
     serve: str
     """A command that serves it."""
+    url: str | None
+    """Where it was pushed."""
 
 
 def export(
     model: str | Path,
-    directory: str | Path,
+    directory: str | Path | None = None,
     *,
     adapter: bool = False,
     dtype: Dtype = "auto",
+    push: str | None = None,
+    public: bool = False,
     trust_remote_code: bool = False,
 ) -> Export:
     """Write `model` (a run, checkpoint or adapter) to `directory`, merged unless `adapter` is set.
 
-    The gate has no say here. `auto` keeps the base's 16 bits unless they would lose the update.
+    The gate has no say here. `auto` keeps the base's 16 bits unless they would lose the update. `push` names a
+    repository on the Hub, and needs no `directory` for what is on disk already.
     """
-    saved, target = find_model(model), Path(directory).expanduser().absolute()
+    if push is None and (public or directory is None):
+        raise InputError("--public needs --push." if public else "Give a folder to write to, or --push OWNER/NAME.")
+    saved, destination = find_model(model), None if push is None else Destination(push, private=not public)
+    folder = _as_it_stands(model, saved, adapter, dtype) if directory is None else _free_folder(directory, model, saved)
+    if destination:
+        check_access(destination, "--push")
+    if directory is not None and saved.adapter:
+        if adapter:
+            _write_adapter(saved.adapter, folder)
+        else:
+            saved.require_base()
+            base = saved.weights.model_copy(update={"init_kwargs": {"trust_remote_code": trust_remote_code}})
+            write_merged(saved.adapter, folder, base, dtype)
+    return Export(folder, serve_command(folder), push_folder(folder, destination) if destination else None)
+
+
+def _free_folder(directory: str | Path, model: str | Path, saved: SavedModel) -> Path:
+    target = Path(directory).expanduser().absolute()
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise InputError("This is not an empty folder. Name a new one.", str(directory))
     if saved.adapter is None:
-        raise InputError("This is a full model already. Give a run folder or an adapter.", str(model))
-    base = saved.weights.model_copy(update={"init_kwargs": {"trust_remote_code": trust_remote_code}})
-    if not adapter:
-        write_merged(saved.adapter, target, base, dtype)
-        return Export(target, serve_command(target))
+        fix = "Give a run folder or an adapter; or, to push it as it is, leave out DIR."
+        raise InputError(f"This is a full model already. {fix}", str(model))
+    return target
+
+
+def _as_it_stands(model: str | Path, saved: SavedModel, adapter: bool, dtype: Dtype) -> Path:
+    """The folder that holds what was asked for."""
+    if adapter and saved.adapter:
+        return saved.adapter
+    path = Path(model).expanduser().absolute()
+    merged = RunFolder(path).model if saved.adapter else path
+    if adapter or dtype != "auto" or not (merged / NOTE_FILE).exists():
+        fix = "Give DIR to merge into, or add --adapter." if saved.adapter else "Give a run folder or an adapter."
+        raise InputError(
+            f"Without DIR, only an adapter or a model that pawl merged is pushed, as it is. {fix}", str(model)
+        )
+    return merged
+
+
+def _write_adapter(adapter: Path, target: Path) -> None:
     with staged_folder(target) as staged:
-        shutil.copytree(saved.adapter, staged, dirs_exist_ok=True, ignore=shutil.ignore_patterns(*TRAINING_FILES, ".*"))
-    return Export(target, serve_command(target))
+        shutil.copytree(adapter, staged, dirs_exist_ok=True, ignore=shutil.ignore_patterns(*TRAINING_FILES, ".*"))
+        if note := _note_with_verdict(adapter):
+            write_note(staged, note)
+
+
+def _note_with_verdict(adapter: Path) -> dict[str, Any]:
+    """So that a card written later can still say what the gate said."""
+    verdict = verdict_on(adapter)
+    return read_note(adapter) | ({"gate": verdict.to_json()} if verdict else {})
 
 
 def write_merged(adapter: Path, target: Path, base: ModelConfig, dtype: Dtype = "auto") -> None:
     gc.collect()  # the training copy of the weights may still be waiting for the collector
-    note = read_json(adapter / NOTE_FILE) if (adapter / NOTE_FILE).exists() else {}
+    note = _note_with_verdict(adapter)
     model, stored = _base_as_trained(base, note.get("trained_in", "auto"))
     own_tokenizer = {"name": str(adapter), "revision": None} if (adapter / "tokenizer_config.json").exists() else {}
     tokenizer = loading.load_tokenizer(base.model_copy(update=own_tokenizer))
@@ -119,4 +166,6 @@ def serve_command(folder: Path) -> str:
     rank = read_json(folder / "adapter_config.json")["r"]
     limit = next((size for size in (8, 16, 32, 64, 128, 256, 320) if size >= rank), 512)  # vLLM takes only these
     options = ["--enable-lora", "--max-lora-rank", str(limit), "--lora-modules", f"tuned={folder}"]
-    return shlex.join(["vllm", "serve", saved.weights.name, "--host", "127.0.0.1", *options])
+    options += ["--revision", saved.weights.revision] if saved.weights.revision else []
+    options += ["--quantization", "bitsandbytes"] if saved.weights.quantize == "4bit" else []
+    return shlex.join(["vllm", "serve", saved.weights.name or "BASE", "--host", "127.0.0.1", *options])

@@ -45,6 +45,7 @@ def sample(
     if not 0 <= temperature < float("inf") or (max_tokens is not None and max_tokens < 1):
         raise InputError("--temperature must be 0 or more, and --max-tokens 1 or more.")
     saved = find_model(model)
+    saved.require_base()
     row = _row(
         Templates(saved.note.get("prompt"), saved.note.get("system"), Templating(saved.note.get("constants", {}))),
         prompt,
@@ -70,10 +71,11 @@ def sample(
 
     if saved.adapter:
         return Answers(row.messages, *threads.run(answer(weights, saved.adapter, None)))
-    (trained,), base = threads.run(answer(weights, None)), saved.note.get("base")
-    return Answers(
-        row.messages, trained, threads.run(answer(weights.model_copy(update=base), None))[0] if base else None
-    )
+    (trained,), base = threads.run(answer(weights, None)), saved.note.get("base", {})
+    if not base.get("name"):
+        return Answers(row.messages, trained, None)
+    held = {key: base.get(key) for key in ("name", "revision", "quantize")}
+    return Answers(row.messages, trained, *threads.run(answer(weights.model_copy(update=held), None)))
 
 
 def _row(templates: Templates, prompt: str | Mapping[str, Any]) -> Row:

@@ -89,7 +89,7 @@ class QuantizedLinear:
 
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = self._layer.weight, self._layer.bias
-        if self._state is not None and x.is_cuda:  # there is a fused kernel for the few rows of a decoding step
+        if self._state is not None:  # on a GPU this has a fused kernel for the few rows of a decoding step
             return self._library.matmul_4bit(x, weight.data.t(), self._state, bias=bias)
         return linear(x, self.weight().to(x.dtype), bias)
 

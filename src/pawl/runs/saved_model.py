@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download, snapshot_download
+from pydantic import ValidationError
 
 from pawl.config.settings import Config, ModelConfig
 from pawl.errors import InputError
@@ -28,11 +29,16 @@ class SavedModel:
     note: dict[str, Any]
     """The contents of `pawl.json`; empty for a model that pawl did not write."""
 
+    def require_base(self) -> None:
+        if self.adapter and not self.weights.name:
+            fix = f"In a copy of it, set base_model_name_or_path in {CONFIG_FILE}."
+            raise InputError(f"This adapter does not name its base model. {fix}", str(self.adapter))
+
 
 def find_model(name: str | Path) -> SavedModel:
     """`name` is a Hub name, a model folder, an adapter folder or a run folder."""
     folder = _folder(name)
-    note = read_json(folder / NOTE_FILE) if folder and (folder / NOTE_FILE).exists() else {}
+    note = read_note(folder) if folder else {}
     rendering = {key: note[key] for key in ("chat_template", "chat_template_kwargs") if key in note}
     if folder and (folder / TEMPLATE_FILE).exists() and rendering.get("chat_template") != "none":
         rendering["chat_template"] = str(folder / TEMPLATE_FILE)
@@ -66,6 +72,15 @@ def note_for(config: Config, base: ModelConfig) -> dict[str, Any]:
 
 def base_note(base: ModelConfig) -> dict[str, Any]:
     return {"name": base.name, "revision": base.revision, "quantize": base.quantize}
+
+
+def read_note(folder: Path) -> dict[str, Any]:
+    note = read_json(folder / NOTE_FILE) if (folder / NOTE_FILE).exists() else {}
+    try:
+        ModelConfig(name="", dtype=note.get("trained_in", "auto"), quantize=note.get("base", {}).get("quantize"))
+    except (AttributeError, ValidationError):
+        raise InputError("This is not as pawl wrote it. Restore it from a copy.", str(folder / NOTE_FILE)) from None
+    return note
 
 
 def write_note(folder: Path, note: dict[str, Any]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -18,21 +18,28 @@ if TYPE_CHECKING:
 
 def command(
     model: Model,
-    directory: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    directory: Annotated[
+        Path | None, typer.Argument(metavar="DIR", help="A new or empty folder. --push can do without.")
+    ] = None,
     adapter: Annotated[bool, typer.Option("--adapter", help="Write the adapter alone, and do not merge.")] = False,
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],
         typer.Option(help="auto keeps the base's 16 bits unless they would lose the update."),
     ] = "auto",
+    push: Annotated[
+        str | None, typer.Option(metavar="OWNER/NAME", help="Push it to this repository on the Hub.")
+    ] = None,
+    public: Annotated[bool, typer.Option("--public", help="Let the repository be public.")] = False,
     trust_remote_code: Trust = False,
     json: Json = False,
 ) -> None:
-    """Write a merged model or the adapter, whatever the gate said."""
+    """Write a merged model or the adapter, or push it to the Hub, whatever the gate said."""
     with terminal(json) as show:
-        exported = pawl.export(model, directory, adapter=adapter, dtype=dtype, trust_remote_code=trust_remote_code)
+        options: dict[str, Any] = {"adapter": adapter, "dtype": dtype, "push": push, "public": public}
+        exported = pawl.export(model, directory, **options, trust_remote_code=trust_remote_code)
         show(vars(exported), _summary(exported))
 
 
 def _summary(export: Export) -> Parts:
-    yield f"Wrote {short(export.path)}. Its pawl.json has the prompt templates that it was trained with. To serve it:"
+    yield f"It is in {short(export.path)}, with the prompt templates of its training in pawl.json. To serve it:"
     yield f"  {export.serve}"
