@@ -10,6 +10,10 @@ from pawl.model.renderer import Renderer
 
 
 def truncate(renderer: Renderer, messages: Sequence[Message], limit: int, tools: Tools = ()) -> Tokens:
+    return renderer.encode(shortened(renderer, messages, limit, tools), tools)
+
+
+def shortened(renderer: Renderer, messages: Sequence[Message], limit: int, tools: Tools = ()) -> list[Message]:
     """Cut from the left until the prompt fits: first whole early exchanges, then the start of the longest content.
 
     Only messages are cut, never the rendered prompt, so the role markers and the generation prompt survive.
@@ -27,6 +31,6 @@ def truncate(renderer: Renderer, messages: Sequence[Message], limit: int, tools:
     longest = max(len(message["content"] or "") for message in exchanges(1))
     for shorten, most in ((exchanges, len(starts)), (endings, longest)):
         if kept := bisect_right(range(1, most + 1), limit, key=lambda size: len(encode(shorten(size)))):
-            return encode(shorten(kept))
+            return shorten(kept)
     needed = len(encode(endings(1)))
     raise InputError(f"The chat template alone takes {needed} tokens. Raise sampling.max_prompt_length above {limit}.")

@@ -4,12 +4,15 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TypeVar
 
-from pawl.config.envs import EnvConfig
+from pawl.config.envs import ClassEnv, EnvConfig
 from pawl.envs.env import Env, EnvFailure, Problem, World
-from pawl.episode import Ending, Episode, Group, Row
+from pawl.episode import Ending, Episode, Group, Message, Row, Tokens
+from pawl.errors import InputError, RunError
 from pawl.rollout.prompter import Prompter
 from pawl.sampling.sampler import Decoding, Request, Sampler
 from pawl.seeds import derive_seed
@@ -18,6 +21,11 @@ from pawl.threads import all_of
 T = TypeVar("T")
 
 log = logging.getLogger(__name__)
+
+_UNLIKE_OPENINGS = (
+    "The episodes of one group opened differently, so luck is part of their advantages. "
+    "Write reset(self, row, seed), and make every random choice from that seed."
+)
 
 
 @dataclass(frozen=True)
@@ -30,13 +38,16 @@ class Player:
     decoding: Decoding
     group_size: int
     seed: int
-    _reported: set[Ending] = field(default_factory=set)
+    _reported: set[str] = field(default_factory=set)
 
     async def play(self, row: Row, draw: int) -> Group:
         return (await play_together([self], row, draw))[0]
 
     async def attempt(self, problem: Problem, draw: int) -> Group:
         episodes = await all_of(self._episode(problem, draw, member) for member in range(self.group_size))
+        openings = [episode.opening for episode in episodes if episode.turns]
+        if isinstance(self.limits, ClassEnv) and any(opening != openings[0] for opening in openings):
+            self._warn_once("openings", problem.row, _UNLIKE_OPENINGS)
         return Group(draw, problem.row, tuple(episodes))
 
     async def _episode(self, problem: Problem, draw: int, member: int) -> Episode:
@@ -46,14 +57,19 @@ class Player:
             return await match.play()
         except (EnvFailure, _OutOfTime) as failure:
             ending: Ending = "max_seconds" if isinstance(failure, _OutOfTime) else "env_error"
-            if ending not in self._reported:
-                self._reported.add(ending)
-                message = "%s  An episode is unscored: %s. Later ones are noted in rollouts.jsonl only."
-                log.warning(message, problem.row.place, failure)
+            warning = f"An episode is unscored: {failure}. Later ones are noted in rollouts.jsonl only."
+            self._warn_once(ending, problem.row, warning)
             return replace(match.episode, ending=ending, notes={**match.episode.notes, "env/error": str(failure)})
         finally:
             self.sampler.forget(match)
-            await env.close()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self.limits.max_seconds):
+                    await env.close()
+
+    def _warn_once(self, kind: str, row: Row, message: str) -> None:
+        if kind not in self._reported:
+            self._reported.add(kind)
+            log.warning("%s  %s", row.place, message)
 
 
 async def play_together(players: Sequence[Player], row: Row, draw: int) -> list[Group]:
@@ -90,6 +106,8 @@ class _Match:
                 turn_rewards=(*before.turn_rewards, step.reward),
                 notes={**before.notes, **step.notes},
             )
+            if turn.stop_reason == "length" and request.decoding.max_tokens < self._player.decoding.max_tokens:
+                return replace(self.episode, ending="max_total_tokens")
             if step.done:
                 return self.episode
         return replace(self.episode, ending="max_turns")
@@ -97,10 +115,10 @@ class _Match:
     def _next_request(self) -> Request | None:
         """None if the episode has no room for another turn."""
         player, episode, decoding = self._player, self.episode, self._player.decoding
-        if episode.turns:
-            prompt = player.prompter.renderer.continued(episode.turns[-1], episode.messages, self._row.tools)
-        else:
-            prompt = player.prompter.encode(episode.opening, self._row.tools)
+        try:
+            prompt = self._next_prompt()
+        except InputError as error:  # the environment's messages could not be checked before the run
+            raise RunError(f"{self._row.place}  {error}") from error
         if (room := player.prompter.context - len(prompt)) < 1:
             return None
         if room < decoding.max_tokens:
@@ -108,13 +126,24 @@ class _Match:
         seed = derive_seed(player.seed, self._draw, self._member, len(episode.turns))
         return Request(prompt, decoding, player.slot, seed, self._draw, self if player.limits.max_turns > 1 else None)
 
+    def _next_prompt(self) -> Tokens:
+        prompter, episode, tools = self._player.prompter, self.episode, self._row.tools
+        if not episode.turns:
+            return prompter.encode(episode.opening, tools)
+        return prompter.renderer.continued(episode.turns[-1], (*self._opening_as_read, *episode.replies), tools)
+
+    @cached_property
+    def _opening_as_read(self) -> Sequence[Message]:
+        return self._player.prompter.fitted(self.episode.opening, self._row.tools)
+
     async def _in_time(self, response: Awaitable[T]) -> T:
         """Only the environment's time counts: the sampler's depends on what else is in its queue."""
         if self._seconds_left is None:
             return await response
         started = time.monotonic()
         try:
-            return await asyncio.wait_for(response, self._seconds_left)
+            async with asyncio.timeout(self._seconds_left):
+                return await response
         except TimeoutError:
             raise _OutOfTime(f"its environment took over {self._player.limits.max_seconds:g} s") from None
         finally:

@@ -8,7 +8,7 @@ from pawl.config.settings import SamplingConfig
 from pawl.episode import Message, Row, Tokens, Tools
 from pawl.errors import InputError
 from pawl.model.renderer import Renderer
-from pawl.model.truncation import truncate
+from pawl.model.truncation import shortened
 from pawl.sampling.sampler import Decoding
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class Prompter:
         self.limit = settings.max_prompt_length or room
         self.truncated = 0
         """How many times `encode` has cut a prompt."""
-        self._last: tuple[Sequence[Message], Tokens] | None = None
+        self._last: tuple[tuple[Sequence[Message], Tools], Tokens] | None = None
         self.decoding = Decoding(
             max_tokens=settings.max_completion_length,
             min_tokens=settings.min_completion_length,
@@ -53,7 +53,8 @@ class Prompter:
         return replace(self.decoding, temperature=temperature, min_tokens=0)
 
     def encode(self, messages: Sequence[Message], tools: Tools = ()) -> Tokens:
-        if self._last is None or self._last[0] is not messages:  # the members of a group ask one after another
+        asked = tuple(messages), tools
+        if self._last is None or self._last[0] != asked:  # the members of a group ask one after another
             ids = self.renderer.encode(messages, tools)
             if len(ids) > self.limit:
                 if not self.truncated:
@@ -61,9 +62,14 @@ class Prompter:
                         "A prompt has %d tokens. Such prompts are cut from the left to %d.", len(ids), self.limit
                     )
                 self.truncated += 1
-                ids = truncate(self.renderer, messages, self.limit, tools)
-            self._last = messages, ids
+                ids = self.renderer.encode(self.fitted(messages, tools), tools)
+            self._last = asked, ids
         return self._last[1]
+
+    def fitted(self, messages: Sequence[Message], tools: Tools = ()) -> Sequence[Message]:
+        """What `encode` keeps of an opening. Later turns go on from that."""
+        fits = len(self.renderer.encode(messages, tools)) <= self.limit
+        return messages if fits else shortened(self.renderer, messages, self.limit, tools)
 
     def length(self, row: Row) -> int:
         """In tokens, before any cut. 0 for a row that leaves the opening to its environment."""
@@ -74,7 +80,7 @@ class Prompter:
         for row in {tuple(message["role"] for message in row.messages): row for row in reversed(rows)}.values():
             try:
                 if self.length(row) > self.limit:
-                    truncate(self.renderer, row.messages, self.limit, row.tools)
+                    shortened(self.renderer, row.messages, self.limit, row.tools)
             except InputError as error:
                 raise InputError(str(error), row.place) from None
         if self._settings.long_prompts == "truncate":

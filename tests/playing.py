@@ -1,0 +1,62 @@
+"""Episodes without a model: a sampler that reads from a script, behind the real renderer and player."""
+
+import asyncio
+
+from pawl.config.settings import ModelConfig, SamplingConfig
+from pawl.episode import Row, Turn
+from pawl.model.renderer import Renderer
+from pawl.rollout.player import Player
+from pawl.rollout.prompter import Prompter
+from tests import tiny
+
+BOS, EOS, START, END = range(4)
+FORGETFUL = tiny.CHAT_TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]").replace(
+    "assistant\n", "assistant\n<think>"
+)
+"""Like Qwen3.5's, it opens the reasoning of the next turn and deletes that of earlier ones."""
+
+
+def row(prompt="Go", system=None, tools=(), **values):
+    messages = [{"role": role, "content": text} for role, text in (("system", system), ("user", prompt)) if text]
+    return Row(values, "rows.jsonl:1", tuple(messages), True, tools)
+
+
+def prompter(template=tiny.CHAT_TEMPLATE, max_total_tokens=None, **sampling):
+    renderer = Renderer(tiny.tokenizer(template), ModelConfig(name="tiny"))
+    return Prompter(renderer, SamplingConfig(**sampling), None, max_total_tokens)
+
+
+class Actor:
+    """Says `lines` in order in each episode, and then repeats the last."""
+
+    def __init__(self, tokenizer, lines):
+        self._tokenizer, self._lines, self.open = tokenizer, lines, {}
+
+    async def sample(self, request):
+        index = self.open.get(request.conversation, 0)
+        if request.conversation is not None:
+            self.open[request.conversation] = index + 1
+        line = self._lines[min(index, len(self._lines) - 1)]
+        ids = (*self._tokenizer.encode(line, add_special_tokens=False), END)[: request.decoding.max_tokens]
+        return Turn(request.prompt_ids, ids, (0.0,) * len(ids), 0, "eos" if ids[-1] == END else "length")
+
+    def forget(self, conversation):
+        self.open.pop(conversation, None)
+
+
+def play(world, limits, lines, problem=None, size=1, **settings):
+    """The episodes of one group."""
+    prompts = prompter(max_total_tokens=limits.max_total_tokens, **settings)
+    actor = Actor(prompts.renderer.tokenizer, lines)
+    player = Player(actor, prompts, world, limits, "policy", prompts.decoding, size, seed=0)
+    group = asyncio.run(player.play(problem or row(), 0))
+    assert not actor.open
+    return group.episodes
+
+
+def said(messages):
+    return [(message["role"], message["content"]) for message in messages]
+
+
+def controls(ids):
+    return [token for token in ids if token <= END]
