@@ -1,14 +1,17 @@
 """The policy talks to a frozen counterpart. Each side sees itself as the assistant, and the other as the user."""
 
-from collections.abc import Mapping
+import asyncio
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pawl.chat.chat import Ask, Chat, Unanswered
 from pawl.config.envs import DialogueEnv
 from pawl.data.prompts import RowTemplate
-from pawl.envs.env import Env, EnvFailure, Step
+from pawl.data.records import find_column, missing_column
+from pawl.envs.env import Env, EnvFailure, Step, as_text
 from pawl.episode import Message, Row, spoken
 from pawl.errors import InputError, RunError
+from pawl.seeds import derive_seed
 
 _SILENCE = "..."  # many servers refuse an empty message
 
@@ -26,17 +29,48 @@ class Script:
         )
         self.variables = self.system.variables | self.prompt.variables
         """The columns that the counterpart is told of."""
+        self._columns_to_stop = self._stop.variables - {"message", "reply", *constants}
+        self._openings: dict[int, asyncio.Task[str]] = {}
 
     def check(self, row: Row) -> None:
         self.system.render(row.values, row.place)
         self.prompt.render(row.values, row.place)
-        self.stops(row, "", "")
+        for name in sorted(self._columns_to_stop):  # a trial would not reach those behind an `and`
+            if not find_column(row.values, name):
+                raise missing_column("env.stop_when", name, row.values, row.place)
+        self.stops(row, _SILENCE, _SILENCE)
 
     def stops(self, row: Row, message: str, reply: str) -> bool:
         verdict = self._stop.render({**row.values, "message": message, "reply": reply}, row.place).strip().lower()
         if verdict not in ("true", "false", ""):
             raise InputError(f'env.stop_when gives "{verdict[:40]}". Write a condition: "\'bye\' in reply".', row.place)
         return verdict == "true"
+
+    async def reply(self, view: Sequence[Message], seed: int) -> str:
+        """What the counterpart says, without its reasoning."""
+        settings = self.settings.counterpart
+        try:
+            reply = await self.chat.reply(
+                Ask(tuple(view), settings.max_tokens, settings.temperature, settings.top_p, seed)
+            )
+        except Unanswered as failure:
+            raise EnvFailure(f"the counterpart did not answer: {failure}") from None
+        except InputError as error:
+            raise RunError(f"env.counterpart  {error}") from error
+        return as_text(spoken(reply.text)) or _SILENCE
+
+    async def opening(self, view: Sequence[Message], group_seed: int) -> str:
+        """Asked once for a whole group, whose members begin together. A seed alone does not bind a server."""
+
+        def settle(task: asyncio.Task[str]) -> None:
+            del self._openings[group_seed]
+            if not task.cancelled():
+                task.exception()  # there may be nobody left to hear of it
+
+        if group_seed not in self._openings:
+            self._openings[group_seed] = asyncio.create_task(self.reply(view, group_seed))
+            self._openings[group_seed].add_done_callback(settle)
+        return await asyncio.shield(self._openings[group_seed])
 
 
 class Dialogue(Env):
@@ -50,8 +84,9 @@ class Dialogue(Env):
             self._view.append({"role": "system", "content": system})
         if script.settings.opens == "policy":
             return row.messages
-        # With the group's seed, so that its members answer the same opening.
-        first = await self._hear(script.prompt.render(row.values, row.place), self._group_seed)
+        self._view.append({"role": "user", "content": script.prompt.render(row.values, row.place) or _SILENCE})
+        first = await script.opening(tuple(self._view), self._group_seed)
+        self._view.append({"role": "assistant", "content": first})
         if not row.has_prompt:
             return (*row.messages, {"role": "user", "content": first})
         *earlier, last = row.messages
@@ -59,19 +94,10 @@ class Dialogue(Env):
 
     async def step(self, message: Message) -> Step:
         said = spoken(message["content"])
-        reply = await self._hear(said, self._seed + len(self._view))
+        self._view.append({"role": "user", "content": said or _SILENCE})
+        reply = await self._script.reply(self._view, derive_seed(self._seed, len(self._view)))
+        self._view.append({"role": "assistant", "content": reply})
         try:
             return Step(({"role": "user", "content": reply},), done=self._script.stops(self._row, said, reply))
         except InputError as error:
             raise RunError(str(error)) from error
-
-    async def _hear(self, said: str, seed: int) -> str:
-        settings = self._script.settings.counterpart
-        self._view.append({"role": "user", "content": said or _SILENCE})
-        try:
-            ask = Ask(tuple(self._view), settings.max_tokens, settings.temperature, settings.top_p, seed)
-            reply = spoken((await self._script.chat.reply(ask)).text) or _SILENCE
-        except Unanswered as failure:
-            raise EnvFailure(f"the counterpart did not answer: {failure}") from None
-        self._view.append({"role": "assistant", "content": reply})
-        return reply

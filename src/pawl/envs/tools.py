@@ -48,7 +48,7 @@ class Tool:
         return {"type": "function", "function": function | {"parameters": self._parameters}}
 
     def bound(self, call: ToolCall, row: Row) -> partial[Any]:
-        """Raises ValidationError."""
+        """Raises ValidationError, or whatever a validator in the user's type hints raises."""
         arguments = dict(call.arguments)
         for name, value in arguments.items() if call.is_untyped else ():
             if "string" not in _types(self._parameters["properties"].get(name, {})):
@@ -81,6 +81,8 @@ class Toolbox:
         except ValidationError as failure:
             problems = (f"{'.'.join(map(str, error['loc']))}: {error['msg']}" for error in failure.errors())
             return f"Error: {'; '.join(problems)}."
+        except Exception as error:
+            return self._raised(call.name, error)
         try:
             async with asyncio.timeout(self._settings.timeout):
                 return await self._run(call.name, function)
@@ -91,17 +93,21 @@ class Toolbox:
         def guarded() -> Any:
             try:
                 return function()
-            except SystemExit as error:
-                raise RuntimeError("it tried to exit") from error
+            except (SystemExit, StopIteration) as error:  # neither can pass through a future
+                return self._raised(name, error)
 
         try:
             result = await (on_daemon_thread if self._settings.timeout else on_calling_thread)(guarded)
             return as_text(await result if inspect.isawaitable(result) else result)
-        except Exception as error:
-            if name not in self._have_raised:  # it may be the tool's own bug, which only the policy would hear of
-                self._have_raised.add(name)
-                log.warning('%s  tool "%s" raised %s. The policy is told.', place_of(error), name, summary(error))
-            return f"Error: {summary(error)}"
+        except (Exception, SystemExit) as error:
+            return self._raised(name, error)
+
+    def _raised(self, name: str, error: BaseException) -> str:
+        if name not in self._have_raised:  # it may be the tool's own bug, which only the policy would hear of
+            self._have_raised.add(name)
+            place = f"{place}  " if (place := place_of(error)) else ""
+            log.warning('%stool "%s" raised %s. The policy is told.', place, name, summary(error))
+        return f"Error: {summary(error)}"
 
 
 class ToolUse(Env):

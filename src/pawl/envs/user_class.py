@@ -60,7 +60,7 @@ class UserEnv(Env):
             if isinstance(result, str) or isinstance(reward, str) or done not in (None, False, True):
                 raise TypeError
             reward = None if reward is None else float(reward)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             raise self._malformed("step", result, "(messages, reward, done)") from None
         if reward is not None and not math.isfinite(reward):
             raise EnvFailure(f"step paid {reward}")
@@ -77,12 +77,19 @@ class UserEnv(Env):
                     await self._call(self._env.close)
 
     async def _call(self, function: Callable[[], Any]) -> Any:
+        def guarded() -> Any:
+            try:
+                return function()
+            except (SystemExit, StopIteration) as error:  # neither can pass through a future
+                raise _failure(error) from error
+
         self._is_busy = True
         try:
-            result = await (function() if inspect.iscoroutinefunction(function) else self._thread(function))
+            result = function() if inspect.iscoroutinefunction(function) else await self._thread(guarded)
+            result = await result if inspect.isawaitable(result) else result
         except (Exception, SystemExit) as error:
-            self._is_busy, place = False, place_of(error)
-            raise EnvFailure(f"its environment raised {summary(error)}" + (f" at {place}" if place else "")) from error
+            self._is_busy = False
+            raise error if isinstance(error, EnvFailure) else _failure(error) from None
         self._is_busy = False
         return result
 
@@ -97,3 +104,8 @@ class UserEnv(Env):
 
     def _malformed(self, method: str, result: Any, wanted: str) -> RunError:
         return RunError(f"{type(self._env).__name__}.{method} returned {reprlib.repr(result)}. It must give {wanted}.")
+
+
+def _failure(error: BaseException) -> EnvFailure:
+    place = place_of(error)
+    return EnvFailure(f"its environment raised {summary(error)}" + (f" at {place}" if place else ""))

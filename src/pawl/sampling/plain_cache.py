@@ -1,6 +1,8 @@
 """The plain path's cache: the model's own, over a left-padded batch. It suits any architecture.
 
 A group's prompt is still computed once. Finished rows leave, but new ones wait until the whole batch is done.
+Nothing is kept between turns: these caches cannot in general be cut back to where a template rewrites the history
+(a recurrent state has no earlier positions), nor be joined into a new batch.
 """
 
 import inspect

@@ -51,6 +51,7 @@ class PrefixCache:
         """The number of prompt tokens that this adds to the next pass, or None if it has to wait for room."""
         path = _Path(np.empty(len(sequence.prompt) + sequence.decoding.max_tokens, np.int64))
         self._follow(sequence, path, sequence.prompt)
+        self.forget(sequence.conversation)  # the new path now holds what is still of use
         needed = len(path.slots) - path.length
         while (self._finished or self._paused) and len(self) + self._reserved + needed > self._capacity:
             # The conversation that paused last is the one whose next turn is furthest off.
