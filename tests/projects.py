@@ -61,7 +61,10 @@ def outcome(run_dir):
     """What two runs must share to count as the same: the adapter bit for bit, and the logs less their timings."""
     weights = load_file(run_dir / "adapter" / "adapter_model.safetensors")
     logs = {
-        path.name: [{k: v for k, v in line.items() if not k.endswith(("_seconds", "_gb"))} for line in lines(path)]
+        path.name: [
+            {k: v for k, v in line.items() if not k.endswith(("_seconds", "_gb", "_idle"))} for line in lines(path)
+        ]
         for path in run_dir.glob("*.jsonl")
+        if path.name != "answers.jsonl"
     }
     return {name: tensor.tolist() for name, tensor in weights.items()}, logs

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import pawl
-from pawl.learn.optimizer import Optimizer
+from pawl.learn.backprop import LocalBackprop
 from pawl.runs.folder import RunFolder
 from tests.projects import GATE_OFF, manifest, outcome
 
@@ -83,14 +83,14 @@ def test_a_reward_s_bug_leaves_a_checkpoint_to_go_on_from(project):
 def test_running_out_of_memory_saves_the_last_whole_step_and_never_half_of_one(
     project, monkeypatch, failing_pass, saved
 ):
-    backward, passes, settings = Optimizer.backward, itertools.count(), (*GATE_OFF, "train.num_iterations=2")
+    backward, passes, settings = LocalBackprop.run, itertools.count(), (*GATE_OFF, "train.num_iterations=2")
 
-    def until_full(self, loss):
+    def until_full(self, *arguments):
         if next(passes) == failing_pass:
             raise torch.OutOfMemoryError
-        backward(self, loss)
+        return backward(self, *arguments)
 
-    monkeypatch.setattr(Optimizer, "backward", until_full)
+    monkeypatch.setattr(LocalBackprop, "run", until_full)
     with pytest.raises(pawl.RunError, match=r"train\.token_budget"):
         pawl.train(project, *settings)
     assert checkpoints(project.parent / "runs" / "config") == saved

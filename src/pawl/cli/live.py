@@ -20,7 +20,7 @@ class Reporter(logging.Handler):
         super().__init__()
         self._console, self._errors = console, errors
         self._live: Live | None = None
-        self._rewards: list[float] = []
+        self._history: list[float] = []
 
     def emit(self, record: logging.LogRecord) -> None:
         progress = getattr(record, "progress", None)
@@ -35,29 +35,26 @@ class Reporter(logging.Handler):
     def close(self) -> None:
         if self._live:
             self._live.stop()
-        self._live, self._rewards = None, []
+        self._live, self._history = None, []
 
     def _draw(self, progress: Progress) -> None:
         if self._live is None:
             self._live = Live(console=self._console, auto_refresh=False, redirect_stdout=not self._console.stderr)
             self._live.start()
-        if progress.metrics["reward"] is not None:
-            self._rewards.append(progress.metrics["reward"])
-        self._live.update(panel(progress, self._rewards), refresh=True)
+        if (value := progress.headline[1]) is not None:
+            self._history.append(value)
+        self._live.update(panel(progress, self._history), refresh=True)
         if progress.metrics["step"] == progress.total_steps:
             self.close()
 
 
-def panel(progress: Progress, rewards: list[float]) -> RenderableType:
+def panel(progress: Progress, history: list[float]) -> RenderableType:
     metrics, total = progress.metrics, progress.total_steps
     bar = Table.grid(padding=(0, 2))
     pace = f"{metrics['step_seconds']:.1f} s a step, {duration(progress.seconds_left)} left"
     bar.add_row(ProgressBar(total, metrics["step"], width=_WIDTH), f"{metrics['step']}/{total}", pace)
-    health = (
-        f"norm {number(metrics['grad_norm'])}   tied {metrics['tied_groups']}/{metrics['groups']}   "
-        f"unscored {metrics['unscored']}   length {metrics['completion_tokens'] / metrics['episodes']:.1f}"
-    )
-    rows = [("reward", f"{sparkline(rewards):{_WIDTH}}  {number(metrics['reward'])}"), ("gradient", health)]
+    name, value = progress.headline
+    rows = [(name, f"{sparkline(history):{_WIDTH}}  {number(value)}"), ("health", progress.health)]
     rows += [("held out", progress.held_out)] if progress.held_out else []
     rows += [("" if index else "answers", sample) for index, sample in enumerate(progress.samples)]
 

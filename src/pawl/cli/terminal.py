@@ -1,7 +1,9 @@
 """Where a command's output goes, and how its failures and signals become exit codes."""
 
+import io
 import json
 import logging
+import os
 import signal
 import sys
 import threading
@@ -30,7 +32,8 @@ class Terminated(KeyboardInterrupt):
 @contextmanager
 def terminal(as_json: bool) -> Iterator[Show]:
     """Yields a function that shows the result, given both its forms."""
-    output = sys.stdout
+    is_follower = os.environ.get("WORLD_SIZE", "1") != "1" and os.environ.get("RANK", "0") != "0"
+    output = io.StringIO() if is_follower else sys.stdout  # under a launcher, rank 0 speaks for all
     console, errors = (
         Console(file=file, markup=False, highlight=False, emoji=False, soft_wrap=True) for file in (output, sys.stderr)
     )
@@ -55,7 +58,7 @@ def terminal(as_json: bool) -> Iterator[Show]:
         logger.addHandler(reporter)
         stack.callback(logger.removeHandler, reporter)
         stack.callback(reporter.close)
-        logger.setLevel(logging.INFO)
+        logger.setLevel(logging.WARNING if is_follower else logging.INFO)
         stack.callback(setattr, logger, "propagate", logger.propagate)
         logger.propagate = False  # a reward file may call logging.basicConfig
         if as_json:

@@ -264,7 +264,7 @@ class TrainConfig(OptimizerSettings):
     gradient_checkpointing: bool | Auto = "auto"
     """Recompute activations in the backward pass. `auto` does so for a pack that would not fit otherwise."""
     shard_base: bool = False
-    """With several processes, give each a part of the base (FSDP2). It needs `sampling.engine: vllm-server`."""
+    """Under a launcher, give each rank a part of the base (FSDP2). GRPO then needs `sampling.engine: vllm-server`."""
     audit: bool = True
     """Try junk answers on the rewards before the first step, and warn if they pay."""
     seed: NonNegativeInt = 0
@@ -274,6 +274,15 @@ class TrainConfig(OptimizerSettings):
     @classmethod
     def _as_a_switch(cls, scale: Any) -> Any:
         return "group" if scale is True else "none" if scale is False else scale
+
+    @field_validator("score_centering")
+    @classmethod
+    def _replaces_a_clip(cls, centers: bool, info: ValidationInfo) -> bool:
+        if centers and (loss_type := info.data.get("loss_type")) in ("gspo", "cispo"):
+            raise ValueError(
+                f"replaces the ratio that makes {loss_type} what it is. Use dapo, grpo or dr_grpo with it."
+            )
+        return centers
 
 
 class GateConfig(Section):

@@ -5,7 +5,7 @@ from statistics import median_low
 from typing import Any
 
 from pawl.jobs.job import ConfigSource, Job, Rewards, Rows, open_job
-from pawl.jobs.train import starting_adapter
+from pawl.jobs.train import prepare
 from pawl.model import hardware
 from pawl.model.lora import tensors
 from pawl.model.policy import is_tested
@@ -23,6 +23,8 @@ class Findings:
     watch_rows: int
     eval_rows: int
     steps: int
+    sft_rows: int
+    sft_steps: int
     rewards: list[str]
     metrics: list[str]
     first_prompt: str
@@ -52,12 +54,11 @@ def check(
 ) -> Findings:
     """Raises InputError for whatever would stop `train` before its first step, short of the weights themselves."""
     with open_job(config, overrides, rewards, metrics, rows, eval_rows) as job:
-        if job.config.gate.enabled:
-            job.require_held_out_rows("; or set gate.enabled: false")
+        start = prepare(job)
     blueprint, train = job.blueprint, job.splits.train
     renderer, limit = blueprint.prompter.renderer, blueprint.prompter.limit
     lengths = [blueprint.prompter.length(row) for row in train[:: -(-len(train) // ROWS_COUNTED)]]
-    parameters = sum(tensor.numel() for tensor in tensors(starting_adapter(job)))
+    parameters = sum(tensor.numel() for tensor in tensors(start.first))
     footprint = Footprint.of(blueprint.skeleton, blueprint.device, blueprint.dtype)
     opening = train[0].messages + (() if train[0].has_prompt else (_OPENED_BY_THE_ENVIRONMENT,))
     beside = sum(Footprint.of(other.skeleton, other.device, other.dtype).weights for other in job.frozen.local.values())
@@ -68,6 +69,8 @@ def check(
         watch_rows=len(job.splits.watch),
         eval_rows=len(job.splits.confirm),
         steps=job.total_steps,
+        sft_rows=len(start.warm_start.examples) if start.warm_start else 0,
+        sft_steps=start.warm_start.total_steps if start.warm_start else 0,
         rewards=job.scorer.names,
         metrics=[measure.name for measure in job.confirm.measures],
         first_prompt=renderer.tokenizer.decode(blueprint.prompter.encode(opening, train[0].tools)),

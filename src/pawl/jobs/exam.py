@@ -1,10 +1,11 @@
 """Measuring a model on rows that it was not trained on. `eval`, the gate and the watch during training share this."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
+from typing import Any
 
 from pawl.config.rewards import RewardConfig
 from pawl.config.scoring import Range
@@ -196,6 +197,18 @@ class Exam:
             )
             for index, group in enumerate(self._held_out(sheet))
         ]
+
+    def transcripts(self, before: Sheet, after: Sheet) -> Iterator[dict[str, Any]]:
+        """For `answers.jsonl`: both models' first episode on each of the deciding metric's prompts."""
+        deciding = self.measures[0]
+
+        def side(sheet: Sheet, index: int, row: Row) -> dict[str, Any]:
+            episode, scores = sheet.groups[id(row)].episodes[0], sheet.scores.get(deciding)
+            return {"messages": episode.messages, "opening": len(episode.opening), "score": scores and scores[index]}
+
+        for index, (row, *_) in enumerate(deciding.prompts):
+            sides = {"before": side(before, index, row), "after": side(after, index, row)}
+            yield {"place": row.place, "type": self._types and self._types[index], **sides}
 
     def _player(self, sitter: Sitter) -> Player:
         sampler, prompter, settings = sitter.stage.sampler, sitter.stage.blueprint.prompter, self.settings

@@ -16,6 +16,7 @@ from pawl.jobs.job import ConfigSource, Job, Rewards, Rows, open_job
 from pawl.jobs.stage import Stage, open_stage
 from pawl.model.lora import Adapter, highest_rank
 from pawl.model.ordinary_text import ordinary_text_likelihood
+from pawl.runs.folder import RunFolder
 from pawl.runs.history import trained_on
 from pawl.runs.saved_model import find_model
 from pawl.verdict.decision import decide
@@ -55,11 +56,21 @@ def gate(
     rows: Rows = None,
     eval_rows: Rows = None,
 ) -> Verdict:
-    """Compare two models on the config's held-out rows. The incumbent defaults to the model that the config names."""
+    """Compare two models on the config's held-out rows.
+
+    The incumbent defaults to the config's warm start if that has been trained, or else to the model that it names.
+    """
     with open_job(config, overrides, rewards, metrics, rows, eval_rows) as job:
         job.require_held_out_rows()
         if leak := leak_into(job.confirm, candidate):
             raise InputError(f"{leak} Gate it on rows that it has not seen: set data.eval.")
+        if (
+            incumbent is None
+            and job.config.sft
+            and (warm := RunFolder(RunFolder(job.config.run_dir).sft)).adapter.is_dir()
+        ):
+            log.info("The incumbent is the warm start in %s.", warm.path)
+            incumbent = warm.adapter
         return threads.run(_gate(job, [contestant(job, incumbent), contestant(job, candidate)]))
 
 

@@ -9,12 +9,15 @@ from pathlib import Path
 from pawl import threads
 from pawl.errors import InputError
 from pawl.files import staged_folder
+from pawl.jobs.course import begin_run
 from pawl.jobs.export import write_merged
 from pawl.jobs.gate import Entrant, Evidence, examine, judge
 from pawl.jobs.job import ConfigSource, Job, Rewards, Rows, open_job
+from pawl.jobs.launch import on_first_rank
 from pawl.jobs.stage import Stage
-from pawl.jobs.train import begin_run, resume_point, run_training, starting_adapter
+from pawl.jobs.train import Start, begun, prepare, resume_point, run_training
 from pawl.model.lora import Adapter, highest_rank
+from pawl.ranks.calls import Followers
 from pawl.runs.checkpoints import Position
 from pawl.runs.folder import RunFolder
 from pawl.runs.ledger import Round, champion, next_parent, read_ledger, write_ledger
@@ -52,24 +55,28 @@ def improve(
     """Run up to `rounds` rounds in all, stopping sooner after `patience` in a row without a promotion."""
     if rounds < 1 or (patience is not None and patience < 1):
         raise InputError("--rounds and --patience must each be 1 or more.")
-    with open_job(config, overrides, rewards, metrics, rows, eval_rows) as job:
-        if not job.config.gate.enabled:
-            raise InputError("`pawl improve` needs the gate to choose between rounds. Remove gate.enabled: false.")
-        job.require_held_out_rows()
-        original, folder = starting_adapter(job), RunFolder(job.config.run_dir)
-        with folder.claimed("improve", resume):
-            if folder.manifest:
-                # The ledger shares out one error rate over one held-out set, so both stay as they were.
-                held_out = {
-                    name: digest for name, digest in job.splits.hashes().items() if name not in ("train", "watch")
-                }
-                check_resume(folder, job.config, held_out, job.blueprint.base.revision, also_fixed=["gate.*"])
-            return threads.run(_improve(job, folder, original, rounds, patience or rounds))
+
+    def run(followers: Followers | None) -> Improvement:
+        with open_job(config, overrides, rewards, metrics, rows, eval_rows) as job:
+            if not job.config.gate.enabled:
+                raise InputError("`pawl improve` needs the gate to choose between rounds. Remove gate.enabled: false.")
+            job.require_held_out_rows()
+            job, folder = replace(job, followers=followers), RunFolder(job.config.run_dir)
+            start = prepare(job)
+            with folder.claimed("improve", resume):
+                if folder.manifest:
+                    # The ledger shares out one error rate over one held-out set, so both stay as they were.
+                    held_out = {name: job.splits.hashes()[name] for name in ("confirm", "suite")}
+                    check_resume(folder, job.config, held_out, job.blueprint.base.revision, also_fixed=["gate.*"])
+                return threads.run(_improve(job, folder, start, rounds, patience or rounds))
+
+    return on_first_rank(run)
 
 
-async def _improve(job: Job, folder: RunFolder, original: Adapter, rounds: int, patience: int) -> Improvement:
-    async with job.staged(rank=highest_rank(original)) as stage:
-        begin_run(job, stage, folder, "improve")
+async def _improve(job: Job, folder: RunFolder, start: Start, rounds: int, patience: int) -> Improvement:
+    async with job.staged(rank=highest_rank(start.first)) as stage:
+        original = await start.adapter(stage)
+        begin_run(job.config, stage, folder, "improve", job.splits.hashes())
         ladder = _Ladder(job, stage, folder, original)
         await ladder.publish()  # a kill may have come between the ledger and the merge
         while len(ladder.rounds) < rounds and len(ladder.rounds) - champion(ladder.rounds) < patience:
@@ -101,8 +108,12 @@ class _Ladder:
                     Position(next_draw=self.rounds[-1].next_draw, is_later_round=True) if self.rounds else Position()
                 )
                 point = resume_point(job, folder, beginning)
-                await run_training(job, self._stage, folder, await self._adapter_of(parent), point)
-                folder.write_verdict(verdict := await self.compare(incumbent, number, job.config.gate.alpha))
+                with begun(job, self._stage, folder, point) as trackers:
+                    await run_training(job, self._stage, folder, trackers, await self._adapter_of(parent), point)
+                    verdict = await self.compare(incumbent, number, job.config.gate.alpha)
+                    sheets = self._evidence[incumbent].sheet, self._evidence[number].sheet
+                    folder.write_verdict(verdict, job.confirm.transcripts(*sheets))
+                    trackers.verdict(verdict.to_json())
         self.rounds.append(Round(number, parent, incumbent, folder.manifest["next_draw"], verdict))
         write_ledger(self._ledger, self.rounds)
         self._evidence = {key: kept for key, kept in self._evidence.items() if key in (0, champion(self.rounds))}
@@ -140,10 +151,11 @@ class _Ladder:
 
     def _job_for(self, number: int, parent: int) -> Job:
         config = self._job.config
+        source = self._folder_of(parent) if parent else RunFolder(self._folder.sft)
         changes = {
-            "model": {"adapter": str(self._folder_of(parent).adapter)} if parent else {},
+            "model": {"adapter": str(source.adapter)} if parent or config.sft else {},
             "gate": {"alpha": round_alpha(config.gate.alpha, [round.verdict.verdict for round in self.rounds])},
             "run": {"name": f"{config.run.name}-{number:03d}", "dir": self._folder_of(number).path, "merge": False},
         }
         sections = {name: getattr(config, name).model_copy(update=update) for name, update in changes.items()}
-        return replace(self._job, config=config.model_copy(update=sections))
+        return replace(self._job, config=config.model_copy(update={**sections, "sft": None}))

@@ -20,8 +20,9 @@ from pawl.errors import InputError
 from pawl.jobs.blueprint import Blueprint
 from pawl.jobs.exam import Exam, Measure, measures_for
 from pawl.jobs.frozen import FrozenModels
-from pawl.jobs.stage import Stage, open_stage
+from pawl.jobs.stage import Stage, open_spread_stage, open_stage
 from pawl.jobs.worlds import Sources, open_world
+from pawl.ranks.calls import Followers
 from pawl.rewards.building import Means
 from pawl.rewards.calls import Function
 from pawl.rewards.objects import describe
@@ -35,6 +36,8 @@ ConfigSource = str | Path | Mapping[str, Any] | Config
 Rewards = Sequence[Function | Mapping[str, Any] | str] | None
 Rows = Iterable[Any] | None
 
+_CENTERING_ALTERNATIVES = 8
+
 
 @dataclass(frozen=True)
 class Job:
@@ -47,12 +50,19 @@ class Job:
     scorer: Scorer
     confirm: Exam
     watch: Exam
+    followers: Followers | None = None
+    """The other ranks, under a launcher."""
 
     @asynccontextmanager
     async def staged(self, blueprint: Blueprint | None = None, rank: int | None = None) -> AsyncIterator[Stage]:
         """Load the job's model, or another in its place, with judges and environments ready to be called."""
         scratch, rank = self.config.run_dir.parent / ".adapters", rank or self.config.lora.r
-        async with open_stage(blueprint or self.blueprint, scratch, rank) as stage, self.frozen.attached(stage):
+        blueprint = blueprint or self.blueprint
+        if self.followers:
+            opening = open_spread_stage(blueprint, self.followers, self.config.train.shard_base, scratch, rank)
+        else:
+            opening = open_stage(blueprint, scratch, rank)
+        async with opening as stage, self.frozen.attached(stage):
             try:
                 yield stage
             finally:
@@ -62,7 +72,8 @@ class Job:
         """As in training."""
         config, prompter = self.config, stage.blueprint.prompter
         size, seed = config.sampling.num_generations, config.train.seed
-        return Player(stage.sampler, prompter, self.world, config.env, slot, prompter.decoding, size, seed)
+        decoding = replace(prompter.decoding, alternatives=_CENTERING_ALTERNATIVES * config.train.score_centering)
+        return Player(stage.sampler, prompter, self.world, config.env, slot, decoding, size, seed)
 
     def require_held_out_rows(self, alternative: str = "") -> None:
         if not self.confirm.rows:

@@ -19,14 +19,28 @@ class Progress:
     """The latest scores on the watch rows, in words."""
     samples: tuple[str, ...]
 
-    def __str__(self) -> str:
+    @property
+    def headline(self) -> tuple[str, float | None]:
+        name = "reward" if "reward" in self.metrics else "loss"  # GRPO's loss says little, and SFT has no reward
+        return name, self.metrics[name]
+
+    @property
+    def health(self) -> str:
         metrics = self.metrics
+        parts = [f"grad norm {number(metrics['grad_norm'])}"]
+        if "groups" in metrics:
+            parts.append(f"tied {metrics['tied_groups']}/{metrics['groups']}")
+            parts += [
+                f"{key.replace('_', ' ')} {metrics[key]}" for key in ("unscored", "stale_dropped") if metrics[key]
+            ]
+            parts.append(f"length {metrics['completion_tokens'] / metrics['episodes']:.1f}")
+        return "  ".join(parts)
+
+    def __str__(self) -> str:
+        name, value = self.headline
         line = (
-            f"step {metrics['step']}/{self.total_steps}  reward {number(metrics['reward'])}  "
-            f"grad norm {number(metrics['grad_norm'])}  tied {metrics['tied_groups']}/{metrics['groups']}  "
-            + (f"unscored {metrics['unscored']}  " if metrics["unscored"] else "")
-            + f"length {metrics['completion_tokens'] / metrics['episodes']:.1f}  "
-            f"{metrics['step_seconds']:.1f} s  {duration(self.seconds_left)} left"
+            f"step {self.metrics['step']}/{self.total_steps}  {name} {number(value)}  {self.health}  "
+            f"{self.metrics['step_seconds']:.1f} s  {duration(self.seconds_left)} left"
         )
         return "\n  ".join([line, *self.samples])
 

@@ -1,5 +1,6 @@
 """A model loaded and ready to answer, with its thread and its sampler."""
 
+import asyncio
 import gc
 import logging
 from collections.abc import AsyncIterator, Iterator
@@ -12,11 +13,14 @@ import torch
 from pawl.errors import RunError
 from pawl.jobs.blueprint import Blueprint
 from pawl.jobs.engines import builtin_sampler, open_sampler
+from pawl.learn.backprop import Backprop, LocalBackprop
 from pawl.model import hardware, loading
 from pawl.model.lora import BASE, Adapter
 from pawl.model.policy import Policy
+from pawl.ranks.calls import Followers
+from pawl.ranks.leader import SpreadBackprop, SpreadSampler
 from pawl.sampling.sampler import BASE_SLOT, Sampler
-from pawl.threads import Worker
+from pawl.threads import Worker, all_of
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +31,7 @@ class Stage:
     worker: Worker
     policy: Policy
     sampler: Sampler
+    backprop: Backprop
 
     async def read_adapter(self, name: str | Path | None) -> Adapter:
         return await self.worker(self.blueprint.read_adapter, name)
@@ -41,16 +46,40 @@ class Stage:
 @asynccontextmanager
 async def open_stage(blueprint: Blueprint, scratch: Path | None = None, rank: int = 16) -> AsyncIterator[Stage]:
     """For engines other than the built-in: a folder to hand adapters over in, and the highest rank among them."""
-    with Worker() as worker, _explaining_out_of_memory():
+    with Worker() as worker, explaining_out_of_memory():
         policy = await worker(load_policy, blueprint)
         async with open_sampler(blueprint, policy, worker, scratch, rank) as sampler:
             await sampler.update(BASE_SLOT, BASE)
-            yield Stage(blueprint, worker, policy, sampler)
+            yield Stage(blueprint, worker, policy, sampler, LocalBackprop(policy))
 
 
-def load_policy(blueprint: Blueprint) -> Policy:
+@asynccontextmanager
+async def open_spread_stage(
+    blueprint: Blueprint, followers: Followers, is_sharded: bool, scratch: Path | None = None, rank: int = 16
+) -> AsyncIterator[Stage]:
+    """The same with the model on every rank, whole or sharded."""
+    model = blueprint.base.model_copy(update={"dtype": hardware.dtype_name(blueprint.dtype)})
+    with Worker() as worker, followers.naming_the_lost(), explaining_out_of_memory():
+        loads = map(asyncio.wrap_future, followers.call_all("load", model, blueprint.sampling, is_sharded))
+        policy, *_ = await all_of([worker(load_policy, blueprint, is_sharded), *loads])
+        async with open_sampler(blueprint, policy, worker, scratch, rank) as sampler:
+            if blueprint.sampling.engine == "builtin":
+                sampler = SpreadSampler(sampler, followers, worker, policy.device)
+            await sampler.update(BASE_SLOT, BASE)
+            yield Stage(blueprint, worker, policy, sampler, SpreadBackprop(policy, followers, is_sharded))
+
+
+def load_policy(blueprint: Blueprint, is_sharded: bool = False) -> Policy:
     gc.collect()  # an earlier stage's layers refer to each other, so their weights wait for the collector
-    policy = Policy(loading.load_model(blueprint.settings, blueprint.device, blueprint.dtype))
+    device = blueprint.device
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)  # each thread has its own, and NCCL and FSDP go by it
+    model = loading.load_model(blueprint.settings, torch.device("cpu") if is_sharded else device, blueprint.dtype)
+    if is_sharded:
+        from pawl.ranks.sharding import shard  # FSDP takes a second to import
+
+        shard(model, device)
+    policy = Policy(model)
     log.info(
         "%s: %s on %s, on the %s.",
         blueprint.settings.name,
@@ -62,7 +91,7 @@ def load_policy(blueprint: Blueprint) -> Policy:
 
 
 @contextmanager
-def _explaining_out_of_memory() -> Iterator[None]:
+def explaining_out_of_memory() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:

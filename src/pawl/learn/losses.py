@@ -8,6 +8,8 @@ from torch import Tensor
 from pawl.config.settings import LossType, TrainConfig
 
 MAX_MISMATCH_WEIGHT = 3.0
+BAND = (0.5, 5.0)
+"""Under score centering, a token whose importance ratio is outside this has no weight."""
 
 
 @dataclass(frozen=True)
@@ -15,7 +17,7 @@ class Terms:
     logp: Tensor
     """Under the adapter being trained. The gradient flows through this alone."""
     old_logp: Tensor
-    """The trainer's own value before this step's first update."""
+    """The trainer's own value before this step's first update. For a stale token, the sampler's."""
     sampled_logp: Tensor
     """The sampler's value."""
     reference_logp: Tensor | None
@@ -25,6 +27,8 @@ class Terms:
     """Which episode of the pack the term is in."""
     length: Tensor
     """How many terms that episode has."""
+    drift: Tensor | None = None
+    """For score centering: the weighted score that the sampler's whole distribution gives at the term's position."""
 
 
 @dataclass(frozen=True)
@@ -39,15 +43,20 @@ class Totals:
 def loss(terms: Terms, totals: Totals, settings: TrainConfig) -> Tensor:
     """This pack's part of the step's loss."""
     log_ratio = terms.logp - terms.old_logp
-    if settings.loss_type == "cispo":
-        per_term = cispo(terms.logp, log_ratio, terms.advantage, cap=settings.epsilon_high or 5.0)
+    if terms.drift is not None:
+        per_term = centered(terms.logp, terms.sampled_logp, terms.advantage, terms.drift)
     else:
-        ratio = (episode_mean(log_ratio, terms) if settings.loss_type == "gspo" else log_ratio).exp()
-        per_term = clipped(ratio, terms.advantage, settings.epsilon, settings.epsilon_high or settings.epsilon)
-    per_term = per_term * mismatch_weight(terms.old_logp, terms.sampled_logp)
+        per_term = _objective(terms, log_ratio, settings) * mismatch_weight(terms.old_logp, terms.sampled_logp)
     if terms.reference_logp is not None:
         per_term = per_term + settings.beta * kl(terms.logp, terms.reference_logp) * log_ratio.exp()
     return (per_term / denominator(settings.loss_type, terms.length, totals)).sum()
+
+
+def _objective(terms: Terms, log_ratio: Tensor, settings: TrainConfig) -> Tensor:
+    if settings.loss_type == "cispo":
+        return cispo(terms.logp, log_ratio, terms.advantage, cap=settings.epsilon_high or 5.0)
+    ratio = (episode_mean(log_ratio, terms) if settings.loss_type == "gspo" else log_ratio).exp()
+    return clipped(ratio, terms.advantage, settings.epsilon, settings.epsilon_high or settings.epsilon)
 
 
 def clipped(ratio: Tensor, advantage: Tensor, below: float, above: float) -> Tensor:
@@ -58,6 +67,16 @@ def clipped(ratio: Tensor, advantage: Tensor, below: float, above: float) -> Ten
 def cispo(logp: Tensor, log_ratio: Tensor, advantage: Tensor, cap: float) -> Tensor:
     """The ratio is capped and held constant, so that no token loses its gradient."""
     return -log_ratio.detach().exp().clamp(max=cap) * advantage * logp
+
+
+def centered(logp: Tensor, sampled_logp: Tensor, advantage: Tensor, drift: Tensor) -> Tensor:
+    """The importance-weighted score less its expectation, so that an advantage common to all answers moves nothing."""
+    ratio = (logp.detach() - sampled_logp).exp()
+    return -advantage * (torch.where(in_band(ratio), ratio, 0) * logp - drift)
+
+
+def in_band(ratio: Tensor) -> Tensor:
+    return (ratio >= BAND[0]) & (ratio <= BAND[1])
 
 
 def episode_mean(values: Tensor, terms: Terms) -> Tensor:

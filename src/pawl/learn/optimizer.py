@@ -8,11 +8,11 @@ from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from pawl.config.settings import TrainConfig
+from pawl.config.settings import OptimizerSettings
 
 
 class Optimizer:
-    def __init__(self, parameters: list[Tensor], settings: TrainConfig, compute_dtype: torch.dtype) -> None:
+    def __init__(self, parameters: list[Tensor], settings: OptimizerSettings, compute_dtype: torch.dtype) -> None:
         self._parameters, self._max_norm = parameters, settings.max_grad_norm or torch.inf
         self._adamw = torch.optim.AdamW(parameters, weight_decay=settings.weight_decay, fused=True)
         self.updates = 0
@@ -20,8 +20,9 @@ class Optimizer:
         device = parameters[0].device.type
         self._scaler = torch.amp.GradScaler(device, init_scale=2.0**12, enabled=compute_dtype == torch.float16)
 
-    def backward(self, loss: Tensor) -> None:
-        self._scaler.scale(loss).backward()
+    def loss_scale(self) -> float:
+        """What the loss must be multiplied by before the backward pass."""
+        return self._scaler.scale(torch.ones((), device=self._parameters[0].device)).item()
 
     def step(self, learning_rate: float) -> float | None:
         """Apply the gradient and return its norm before clipping. One that is not finite is dropped: None."""

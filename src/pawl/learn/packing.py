@@ -1,9 +1,9 @@
-"""Cutting a batch into packs, each one forward pass under the token budget."""
+"""Cutting a batch into a share for each process, and a share into packs: forward passes under the token budget."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
+from itertools import accumulate, groupby
 
 from pawl.episode import Tokens, Turn
 from pawl.model.trie import covering_rows, shared_length
@@ -50,8 +50,7 @@ def pack(examples: Iterable[Example], token_budget: int, shares_prefixes: bool) 
     """
     extend = _extend_trie if shares_prefixes else _extend_padded
     packs = [Pack()]
-    ordered = sorted(examples, key=lambda example: (example.turns[0].prompt_ids, example.turns[0].sampled_ids))
-    for _, same_prompt in groupby(ordered, key=lambda example: example.turns[0].prompt_ids):
+    for _, same_prompt in groupby(_in_order(examples), key=lambda example: example.turns[0].prompt_ids):
         group = list(same_prompt)
         fits_alone = extend(Pack(), group).tokens <= token_budget
         for part in [group] if fits_alone else [[example] for example in group]:
@@ -60,6 +59,26 @@ def pack(examples: Iterable[Example], token_budget: int, shares_prefixes: bool) 
             else:
                 packs.append(extend(Pack(), part))
     return [pack for pack in packs if pack.examples]
+
+
+def share_out(examples: Iterable[Example], count: int, shares_prefixes: bool) -> list[list[Example]]:
+    """`count` shares of about as many tokens each. Neighbours stay together, so that few prompts are computed twice."""
+    ordered = _in_order(examples)
+    costs = [
+        _extend_trie(Pack(tuple(ordered[max(0, index - 1) : index])), [example]).tokens
+        if shares_prefixes
+        else sum(example.row_lengths)
+        for index, example in enumerate(ordered)
+    ]
+    shares: list[list[Example]] = [[] for _ in range(count)]
+    total = sum(costs) + 1
+    for example, cost, end in zip(ordered, costs, accumulate(costs), strict=True):
+        shares[int((end - cost / 2) * count / total)].append(example)
+    return shares
+
+
+def _in_order(examples: Iterable[Example]) -> list[Example]:
+    return sorted(examples, key=lambda example: (example.turns[0].prompt_ids, example.turns[0].sampled_ids))
 
 
 def _extend_trie(pack: Pack, examples: Sequence[Example]) -> Pack:

@@ -2,10 +2,10 @@
 
 import math
 
-from pawl.config.settings import TrainConfig
+from pawl.config.settings import OptimizerSettings
 
 
-def learning_rate(settings: TrainConfig, step: int, total_steps: int) -> float:
+def learning_rate(settings: OptimizerSettings, step: int, total_steps: int) -> float:
     """`step` counts from 1. No step gets a rate of 0, which would waste the batch that it sampled."""
     warmup = settings.warmup_steps or math.ceil(settings.warmup_ratio * total_steps)
     if step <= warmup:

@@ -39,10 +39,10 @@ class Head:
         The weight is frozen, so each term's gradient is one vector, known as soon as its logits are. Only that is
         kept: the backward pass neither stores the logits nor computes them again.
         """
-        states = hidden.index_select(0, positions)
         distinct, owners = positions.unique(return_inverse=True)
         logprobs = torch.empty(len(targets), device=hidden.device)
-        gradients = torch.empty(states.shape, device=hidden.device) if states.requires_grad else None
+        is_trained = hidden.requires_grad and torch.is_grad_enabled()
+        gradients = torch.empty(len(targets), hidden.shape[1], device=hidden.device) if is_trained else None
         rows = max(1, CHUNK_LOGITS // len(self.linear.weight))
         with torch.no_grad():
             for start in range(0, len(distinct), rows):
@@ -53,7 +53,9 @@ class Head:
                 logprobs[terms] = distribution[chosen]
                 if gradients is not None:
                     gradients[terms] = self._gradients(logits, distribution, chosen) * (self.scale / temperature)
-        return logprobs if gradients is None else _KnownGradient.apply(states, logprobs, gradients)
+        if gradients is None:
+            return logprobs
+        return _KnownGradient.apply(hidden.index_select(0, positions), logprobs, gradients)
 
     @torch.no_grad()
     def measure(self, hidden: Tensor, positions: Tensor, of_logits: Callable[[Tensor], Tensor]) -> Tensor:

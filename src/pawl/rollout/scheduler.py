@@ -1,5 +1,12 @@
-"""Which prompts a step gets."""
+"""Which prompts a step gets, and how far sampling runs ahead of training.
 
+Groups are trained on in the order in which they were drawn, so a slow or long one is waited for and never passed over.
+A checkpoint then needs only the next draw, and a resumed run plays again whatever was under way.
+"""
+
+import asyncio
+import logging
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,41 +18,73 @@ from pawl.rewards.grading import Occasion
 from pawl.rewards.scorer import Scorer
 from pawl.rollout.player import Player
 from pawl.seeds import row_index
-from pawl.threads import all_of
+from pawl.threads import all_of, cancel
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Batch:
     groups: tuple[Group, ...]
-    """Scored, and to be trained on."""
+    """Scored, and fresh enough to be trained on."""
     replaced: tuple[Group, ...]
     """Tied groups that gave way to fresh prompts. They are logged, and have no part in the loss."""
     truncated_prompts: int
-
-    @property
-    def drawn(self) -> list[Group]:
-        return sorted((*self.groups, *self.replaced), key=lambda group: group.draw)
+    stale_dropped: int
+    """Episodes that were too old. Their prompts were played again."""
 
 
-@dataclass(frozen=True)
 class Scheduler:
-    rows: Sequence[Row]
-    player: Player
-    scorer: Scorer
-    settings: TrainConfig
+    def __init__(
+        self, rows: Sequence[Row], player: Player, scorer: Scorer, settings: TrainConfig, first_draw: int
+    ) -> None:
+        self._rows, self._player, self._scorer, self._settings = rows, player, scorer, settings
+        self._next_draw = first_draw
+        self._queue: deque[asyncio.Task[Group]] = deque()
+        self._dropped, self._truncated = 0, player.prompter.truncated
+        in_time = (settings.max_staleness + 1) * settings.prompts_per_step
+        self._inflight = settings.max_inflight or in_time
+        self._places = asyncio.Semaphore(self._inflight)
+        if self._inflight > in_time:
+            message = "train.max_inflight is %d, and only %d groups can be trained on in time. Others may be dropped."
+            log.warning(message, self._inflight, in_time)
 
-    async def batch(self, first_draw: int, state: TrainerState) -> Batch:
-        """Each group is scored as soon as it is played. Replacements go in waves, so timing has no say in them."""
+    async def batch(self, state: TrainerState) -> Batch:
+        """For the step after `state.global_step`, once the sampler has the adapter of that version."""
+        size = self._settings.prompts_per_step
+        self._launch(min(self._inflight, (state.max_steps - state.global_step) * size), state)
+        groups, replaced = await self._take(size, state), list[Group]()
+        for _ in range(self._settings.replace_tied_groups):  # in waves, so that timing has no say
+            tied = list(filter(is_tied, groups))
+            groups = [group for group in groups if not is_tied(group)] + await self._take(len(tied), state)
+            replaced += tied
+        truncated = self._player.prompter.truncated
+        batch = Batch(tuple(groups), tuple(replaced), truncated - self._truncated, self._dropped)
+        self._dropped, self._truncated = 0, truncated
+        return batch
 
-        async def scored(draw: int) -> Group:
-            row = self.rows[row_index(draw, len(self.rows), self.settings.seed)]
-            return await self.scorer.score(await self.player.play(row, draw), Occasion(state))
+    async def aclose(self) -> None:
+        await cancel(self._queue)
 
-        truncated_before = self.player.prompter.truncated
-        groups = await all_of(scored(first_draw + index) for index in range(self.settings.prompts_per_step))
-        replaced: list[Group] = []
-        for _ in range(self.settings.replace_tied_groups):
-            tied, draw = list(filter(is_tied, groups)), first_draw + len(groups) + len(replaced)
-            fresh = await all_of(scored(draw + index) for index in range(len(tied)))
-            groups, replaced = [group for group in groups if not is_tied(group)] + fresh, replaced + tied
-        return Batch(tuple(groups), tuple(replaced), self.player.prompter.truncated - truncated_before)
+    def _launch(self, count: int, state: TrainerState) -> None:
+        while len(self._queue) < count:
+            self._queue.append(asyncio.create_task(self._scored(self._next_draw, state)))
+            self._next_draw += 1
+
+    async def _take(self, count: int, state: TrainerState) -> list[Group]:
+        self._launch(count, state)
+        groups = await all_of(self._queue.popleft() for _ in range(count))
+        stale = [group for group in groups if staleness(group, state.global_step) > self._settings.max_staleness]
+        self._dropped += sum(len(group.episodes) for group in stale)
+        again = {group.draw: group for group in await all_of(self._scored(group.draw, state) for group in stale)}
+        return [again.get(group.draw, group) for group in groups]
+
+    async def _scored(self, draw: int, state: TrainerState) -> Group:
+        row = self._rows[row_index(draw, len(self._rows), self._settings.seed)]
+        async with self._places:
+            return await self._scorer.score(await self._player.play(row, draw), Occasion(state))
+
+
+def staleness(group: Group, version: int) -> int:
+    """Of its oldest turn, in steps."""
+    return max((version - turn.policy_version for episode in group.episodes for turn in episode.turns), default=0)

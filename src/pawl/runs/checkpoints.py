@@ -37,6 +37,11 @@ class Position:
     collapsed: bool = False
     log_sizes: dict[str, int] = field(default_factory=dict)
 
+    @property
+    def has_nothing_to_lose(self) -> bool:
+        """No step has scored an answer, or learnt anything."""
+        return self.first_reward is None and self.idle_steps == self.step
+
 
 def checkpoint_folders(root: Path) -> list[Path]:
     """Oldest first."""

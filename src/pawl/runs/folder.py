@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from pawl.config.yaml_text import parse_yaml
 from pawl.errors import InputError, PawlError
 from pawl.files import read_text, write_text
+from pawl.runs.logs import json_lines
 from pawl.verdict.record import Verdict
 
 FORMAT = 1
@@ -25,6 +26,10 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.adapter = path / "adapter"
         self.model = path / "model"
+        self.sft = path / "sft"
+        """The warm start's own run folder."""
+        self.audit = path / "audit.json"
+        self._answers = path / "answers.jsonl"
         self._manifest = path / "run.json"
         self._gate = path / "gate.json"
 
@@ -50,7 +55,7 @@ class RunFolder:
     @contextmanager
     def claimed(self, command: str, resume: bool) -> Iterator[None]:
         """Be the folder's only writer, and leave in `status` how that ended."""
-        self._refuse_if_taken(command, resume)
+        self.refuse_if_taken(command, resume)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.path / ".lock", blocking=False, thread_local=False).acquire()
@@ -73,7 +78,8 @@ class RunFolder:
     def read_verdict(self) -> Verdict | None:
         return Verdict.from_json(read_json(self._gate)) if self._gate.exists() else None
 
-    def write_verdict(self, verdict: Verdict) -> None:
+    def write_verdict(self, verdict: Verdict, answers: Iterable[Mapping[str, Any]]) -> None:
+        write_text(self._answers, json_lines(answers))
         write_text(self._gate, json.dumps(verdict.to_json(), indent=2) + "\n")
 
     def withdraw_verdict(self) -> None:
@@ -82,6 +88,7 @@ class RunFolder:
             shutil.rmtree(hidden := self.path / ".model.withdrawn", ignore_errors=True)
             shutil.rmtree(self.model.rename(hidden))
         self._gate.unlink(missing_ok=True)
+        self._answers.unlink(missing_ok=True)
 
     def failed_at_once(self) -> bool:
         """Whether the run here failed before it had scored a single answer, and so has nothing to lose."""
@@ -90,7 +97,7 @@ class RunFolder:
         metrics = self.path / "metrics.jsonl"
         return not metrics.exists() or all(b'"reward": null' in line for line in metrics.read_bytes().splitlines())
 
-    def _refuse_if_taken(self, command: str, resume: bool) -> None:
+    def refuse_if_taken(self, command: str, resume: bool) -> None:
         if manifest := self.manifest:
             if manifest["command"] != command:
                 cause = f"This folder belongs to `pawl {manifest['command']}`. Choose another run.dir."
@@ -98,8 +105,12 @@ class RunFolder:
             if not resume and not self.failed_at_once():
                 fix = "Add --resume, or set another run.name or run.dir."
                 raise InputError(f"There is a run here already. {fix}", str(self.path))
-        elif self.path.is_dir() and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
+        elif self.path.is_dir() and any(map(self._is_foreign, self.path.iterdir())):
             raise InputError("This folder has other files in it. Choose an empty or new run.dir.", str(self.path))
+
+    def _is_foreign(self, entry: Path) -> bool:
+        """`pawl sft` and `pawl audit` may have been here before the run."""
+        return not entry.name.startswith(".") and entry not in (self.sft, self.audit)
 
 
 def now() -> str:

@@ -4,14 +4,14 @@ import json
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from pawl.advantages import is_tied, scores
 from pawl.data.splits import prompt_key
-from pawl.episode import Group
+from pawl.episode import Episode, Group
 
 NAMES = ("metrics", "rollouts", "watch")
 
@@ -26,13 +26,17 @@ class Logs:
                 os.truncate(path, sizes.get(name, 0))
 
     def append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
-        text = "".join(json.dumps(_finite(line), ensure_ascii=False, default=str) + "\n" for line in lines)
-        for separator in "\x85\u2028\u2029":  # legal in JSON, but many readers split lines on them
-            text = text.replace(separator, f"\\u{ord(separator):04x}")
         with self._paths[name].open("ab") as file:
-            file.write(text.encode(errors="backslashreplace"))
+            file.write(json_lines(lines).encode())
             file.flush()
             os.fsync(file.fileno())
+
+
+def json_lines(lines: Iterable[Mapping[str, Any]]) -> str:
+    text = "".join(json.dumps(_finite(line), ensure_ascii=False, default=str) + "\n" for line in lines)
+    for separator in "\x85\u2028\u2029":  # legal in JSON, but many readers split lines on them
+        text = text.replace(separator, f"\\u{ord(separator):04x}")
+    return text.encode(errors="backslashreplace").decode()
 
 
 def log_sizes(folder: Path) -> dict[str, int]:
@@ -61,11 +65,12 @@ def batch_metrics(groups: Sequence[Group]) -> dict[str, Any]:
         "tied_groups": sum(map(is_tied, groups)),
         "unscored": sum(episode.reward is None for episode in episodes),
         "truncated_completions": sum(episode.is_truncated for episode in episodes),
-        "stale_dropped": 0,  # each batch is sampled by the adapter that trains on it
     }
 
 
-def rollout_lines(step: int, groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
+def rollout_lines(
+    step: int, groups: Sequence[Group], is_trained: Callable[[Episode], bool]
+) -> Iterator[dict[str, Any]]:
     for group in groups:
         for episode in group.episodes:
             yield {
@@ -81,6 +86,7 @@ def rollout_lines(step: int, groups: Sequence[Group]) -> Iterator[dict[str, Any]
                 "rewards": episode.rewards,
                 "reward": episode.reward,
                 "advantage": episode.advantage,
+                "trained": is_trained(episode),
                 "policy_version": min((turn.policy_version for turn in episode.turns), default=None),
                 "stop_reason": episode.stop_reason,
                 "completion_tokens": episode.sampled_tokens,

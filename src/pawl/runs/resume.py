@@ -16,7 +16,8 @@ from pawl.runs.logs import log_sizes
 log = logging.getLogger(__name__)
 
 _START_ANEW = "To go on with a change, start a new run with model.adapter set to this folder."
-_FIXED = ("model.name", "model.adapter", "lora.r", "lora.alpha", "lora.target_modules", "train.seed")
+_FIXED = ("model.name", "model.adapter", "lora.r", "lora.alpha", "lora.target_modules", "train.seed", "sft", "sft.*")
+_OF_A_WARM_START = ("model.", "lora.", "sft", "train.seed")
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def check_resume(
     changes = {
         key: f"{key} was {saved[key]!r} and is now {value!r}"
         for key, value in _flat(config.model_dump(mode="json", by_alias=True))
-        if saved.get(key, value) != value
+        if saved.get(key, value) != value and (folder.manifest["command"] != "sft" or key.startswith(_OF_A_WARM_START))
     }
 
     def refusal(cause: str) -> InputError:
@@ -70,7 +71,8 @@ def check_resume(
         return InputError(f"{cause}{as_before} {_START_ANEW}", str(folder.path))
 
     for key, change in changes.items():
-        if any(fnmatchcase(key, pattern) for pattern in (*_FIXED, *also_fixed)):
+        # The demonstrations may have moved: their hash is what counts.
+        if key != "sft.data" and any(fnmatchcase(key, pattern) for pattern in (*_FIXED, *also_fixed)):
             raise refusal(f"{change}, and a resumed run cannot change that.")
     for split, digest in hashes.items():
         if folder.manifest["data"][split] != digest:
@@ -84,8 +86,9 @@ def check_resume(
 
 
 def _flat(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    yield "sft", "set" if settings.get("sft") else "unset"
     for section, content in settings.items():
         if isinstance(content, Mapping):
             yield from ((f"{section}.{key}", value) for key, value in content.items())
-        else:
+        elif content is not None:
             yield section, content

@@ -1,0 +1,139 @@
+"""The gradient of a step's examples, pack by pack."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from pawl.config.settings import Config
+from pawl.episode import Turn
+from pawl.learn import losses
+from pawl.learn.packing import Example, Pack, pack
+from pawl.learn.reading import Reading
+from pawl.model.lora import Adapter
+from pawl.model.policy import Policy
+
+FILLER = Turn((0,), (0,), (0.0,), -1, "length", ({},))
+"""Something to run, for a process that must keep pace with the others and has no work left."""
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """A step's examples, or one process's share of them."""
+
+    examples: Sequence[Example]
+    totals: losses.Totals
+    token_budget: int
+    seed: int
+    """For LoRA's dropout."""
+    version: int | None
+    """Turns that an earlier version sampled are stale. None for demonstrations, which are imitated."""
+    min_packs: int = 0
+
+
+class Tally(NamedTuple):
+    """Sums over one pass."""
+
+    loss: float = 0.0
+    kl: float = 0.0
+    gap: float = 0.0
+    """Between the sampler's and the trainer's log-probabilities, over the fresh tokens."""
+    fresh_tokens: float = 0.0
+
+
+class Backprop(Protocol):
+    def prepare(self, config: Config, reference: Adapter | None) -> None:
+        """Once for a run. The KL penalty is against `reference`."""
+
+    def begin(self, lesson: Lesson) -> None: ...
+
+    def run(self, adapter: Adapter, loss_scale: float) -> Tally:
+        """One pass over the lesson, which leaves its gradient on `adapter`."""
+
+
+@dataclass
+class _Part:
+    """A pack, and what stays fixed about it over the passes of a step."""
+
+    pack: Pack
+    reference_logp: Tensor | None = None
+    first_logp: Tensor | None = None
+    """The trainer's, before the step's first update."""
+    sampled_logp: Tensor | None = None
+
+
+class LocalBackprop:
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+
+    def prepare(self, config: Config, reference: Adapter | None) -> None:
+        self._config, self._reference = config, reference
+
+    def begin(self, lesson: Lesson) -> None:
+        self._lesson, self._is_first_pass = lesson, True
+        self._parts = [_Part(one) for one in pack(lesson.examples, lesson.token_budget, self._policy.shares_prefixes)]
+        if self._config.lora.dropout:
+            torch.manual_seed(lesson.seed)
+
+    def run(self, adapter: Adapter, loss_scale: float) -> Tally:
+        backward = self._imitate if self._lesson.version is None else self._reinforce
+        sums = [backward(part, adapter, loss_scale) for part in self._parts]
+        for _ in range(len(sums), self._lesson.min_packs):
+            backward(_Part(Pack((Example((FILLER,), (0.0,)),), 1)), adapter, 0.0)
+        self._is_first_pass = False
+        return Tally(*torch.stack(sums).sum(dim=0).tolist()) if sums else Tally()
+
+    def _imitate(self, part: _Part, adapter: Adapter, loss_scale: float) -> Tensor:
+        with self._training(adapter, part.pack):
+            loss = -self._policy.logprobs(part.pack.turns, temperature=1.0).sum() / self._lesson.totals.tokens
+            (loss * loss_scale).backward()
+        return loss.detach()[None]
+
+    def _reinforce(self, part: _Part, adapter: Adapter, loss_scale: float) -> Tensor:
+        settings, examples, turns = self._config.train, part.pack.examples, part.pack.turns
+        if self._is_first_pass:
+            self._read_without_gradient(part, adapter)
+        lengths = torch.tensor([example.sampled_tokens for example in examples])
+        episode, turn_lengths = torch.repeat_interleave(lengths), torch.tensor([len(t.sampled_ids) for t in turns])
+        advantage = torch.tensor([value for example in examples for value in example.advantages], dtype=torch.float32)
+        is_fresh = torch.tensor([turn.policy_version == self._lesson.version for turn in turns])
+        advantage, is_fresh = advantage.repeat_interleave(turn_lengths), is_fresh.repeat_interleave(turn_lengths)
+        is_fresh, advantage, episode, length = (
+            tensor.to(self._policy.device) for tensor in (is_fresh, advantage, episode, lengths[episode])
+        )
+
+        with self._training(adapter, part.pack):
+            reading = Reading(self._policy, turns, self._config.sampling)
+            logp = reading.logp()
+            if part.first_logp is None or part.sampled_logp is None:
+                part.first_logp, part.sampled_logp = logp.detach(), reading.sampled_logp()
+            if self._is_first_pass:  # dropout's noise belongs in neither the ratio nor the mismatch weight
+                logp = logp - logp.detach() + part.first_logp
+            old_logp = torch.where(is_fresh, part.first_logp, part.sampled_logp)
+            drift = reading.drift() if settings.score_centering else None
+            terms = losses.Terms(
+                logp, old_logp, part.sampled_logp, part.reference_logp, advantage, episode, length, drift
+            )
+            loss = losses.loss(terms, self._lesson.totals, settings)
+            (loss * loss_scale).backward()
+        kl = losses.kl(logp, logp if part.reference_logp is None else part.reference_logp)
+        return torch.stack([loss, kl.sum(), (old_logp - part.sampled_logp).abs().sum(), is_fresh.sum()]).detach()
+
+    @torch.no_grad()
+    def _read_without_gradient(self, part: _Part, adapter: Adapter) -> None:
+        if self._reference is not None:
+            with self._policy.using(self._reference):
+                part.reference_logp = self._policy.logprobs(part.pack.turns, self._config.sampling.temperature)
+        if self._config.lora.dropout:  # without it, the first pass gives these for free
+            with self._policy.using(adapter):
+                reading = Reading(self._policy, part.pack.turns, self._config.sampling)
+                part.first_logp, part.sampled_logp = reading.logp(), reading.sampled_logp()
+
+    def _training(self, adapter: Adapter, one: Pack) -> AbstractContextManager[None]:
+        checkpointing = self._config.train.gradient_checkpointing
+        if checkpointing == "auto":
+            checkpointing = self._policy.footprint.needs_checkpointing(one.tokens)
+        return self._policy.using(adapter, dropout=self._config.lora.dropout, checkpointing=checkpointing)
