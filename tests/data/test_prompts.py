@@ -78,3 +78,8 @@ def test_a_row_without_a_usable_prompt_is_refused_with_its_place(template, value
 def test_a_broken_template_names_its_setting():
     with pytest.raises(InputError, match=r"data\.system is not a valid template"):
         Templates(None, "{{ tone")
+
+
+def test_a_key_named_like_a_method_is_the_key():
+    row = Templates("{{ order.items }} {{ order.keys() | list }}").apply({"order": {"items": 3}}, "rows:1")
+    assert row.messages[0]["content"] == "3 ['items']"

@@ -26,7 +26,13 @@ def _printable(value: Any) -> Any:
     return value
 
 
-_JINJA = ImmutableSandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True, finalize=_printable)
+class _Jinja(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """In `order.items`, a key of that name comes before the mapping's method."""
+        return obj[attribute] if isinstance(obj, Mapping) and attribute in obj else super().getattr(obj, attribute)
+
+
+_JINJA = _Jinja(undefined=StrictUndefined, keep_trailing_newline=True, finalize=_printable)
 _JINJA.globals.clear()  # so that `range` or `dict` can be a column
 
 
@@ -143,5 +149,9 @@ def _check(messages: list[Message], place: str) -> None:
     if messages[-1]["role"] == "assistant":
         cause = "The messages end with an assistant turn, so there is nothing to answer."
         raise InputError(f"{cause} Move that turn to a column of its own, such as answer.", place)
+    require_whole_characters(messages, place)
+
+
+def require_whole_characters(messages: Sequence[Message], place: str) -> None:
     if any(_HALF_A_CHARACTER.search(message["content"]) for message in messages):
-        raise InputError("The prompt holds half of a character, such as a cut emoji (\\ud83d). Remove it.", place)
+        raise InputError("The text holds half of a character, such as a cut emoji (\\ud83d). Remove it.", place)

@@ -106,7 +106,9 @@ async def judge(exam: Exam, before: Evidence, after: Evidence, alpha: float) -> 
     if (rows := len(exam.measures[0].rows)) > (prompts := len(exam.measures[0].prompts)):
         notes.append(f"The {rows:,} rows hold {prompts:,} distinct prompts, and each counts once.")
     if not exam.world.is_repeatable:
-        notes.append("The server takes no seed, so these problems are fresh resets, and may repeat some from training.")
+        notes.append(
+            "The server takes no seed, so these problems are fresh resets, and another gate would draw others."
+        )
     if exam.training in exam.measures:
         notes.append("The only metric is the training reward, which cannot reveal reward hacking: see gate.metrics.")
     return replace(verdict, notes=tuple(notes))
@@ -135,14 +137,15 @@ def contestant(job: Job, name: str | Path | None) -> Contestant:
         return own, saved.adapter
     if _same_weights(weights, own):
         return own, saved.adapter
-    settings = own.settings.model_copy(update={"name": weights.name, "revision": weights.revision, "adapter": None})
+    settings = own.settings.model_copy(update=weights.model_dump(include={"name", "revision", "quantize", "adapter"}))
     sampling = own.sampling.model_copy(update={"engine": "builtin"})  # a server has only the config's base
     return Blueprint.of(settings, sampling, job.config.env.max_total_tokens), saved.adapter
 
 
 def _same_weights(weights: ModelConfig, blueprint: Blueprint) -> bool:
     revisions = (None, blueprint.settings.revision, blueprint.base.revision)
-    return weights.name == blueprint.settings.name and weights.revision in revisions
+    is_held_alike = weights.quantize in (None, blueprint.base.quantize)
+    return weights.name == blueprint.settings.name and weights.revision in revisions and is_held_alike
 
 
 @asynccontextmanager

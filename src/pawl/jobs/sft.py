@@ -1,6 +1,7 @@
 """`pawl sft`: the supervised warm start. It has a run folder of its own, inside that of the run that follows it."""
 
 import hashlib
+import json
 import logging
 import math
 import time
@@ -119,11 +120,13 @@ def plan_warm_start(config: Config, blueprint: Blueprint, splits: Splits | None)
     assert settings is not None
     tools = splits.train[0].tools if splits else ()
     demonstrations = read_demonstrations(settings, config.data, Templating(config.constants, tools=tools))
-    examples = _examples(_not_held_out(demonstrations, splits) if splits else demonstrations, settings, blueprint)
+    demonstrations = _not_held_out(demonstrations, splits) if splits else demonstrations
     digest = hashlib.sha256()
-    for example in examples:
-        digest.update(repr([(turn.prompt_ids, turn.sampled_ids) for turn in example.turns]).encode())
-    warm_start = WarmStart(config, settings, examples, {"sft": digest.hexdigest()})
+    for one in demonstrations:
+        digest.update(json.dumps([one.row.messages, one.replies], default=str).encode())
+    warm_start = WarmStart(
+        config, settings, _examples(demonstrations, settings, blueprint), {"sft": digest.hexdigest()}
+    )
     if (folder := warm_start.folder).manifest and not folder.failed_at_once():
         check_resume(folder, config, warm_start.hashes, blueprint.base.revision)
     return warm_start

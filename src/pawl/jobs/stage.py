@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from pawl.errors import RunError
+from pawl.errors import InputError, RunError
 from pawl.jobs.blueprint import Blueprint
 from pawl.jobs.engines import builtin_sampler, open_sampler
 from pawl.learn.backprop import Backprop, LocalBackprop
@@ -58,7 +58,9 @@ async def open_spread_stage(
     blueprint: Blueprint, followers: Followers, is_sharded: bool, scratch: Path | None = None, rank: int = 16
 ) -> AsyncIterator[Stage]:
     """The same with the model on every rank, whole or sharded."""
-    model = blueprint.base.model_copy(update={"dtype": hardware.dtype_name(blueprint.dtype)})
+    if is_sharded and blueprint.base.quantize:
+        raise InputError("A quantised base cannot be sharded. Choose one or the other.", "train.shard_base")
+    model = blueprint.settings.model_copy(update=blueprint.base.model_dump(include={"revision", "dtype"}))
     with Worker() as worker, followers.naming_the_lost(), explaining_out_of_memory():
         loads = map(asyncio.wrap_future, followers.call_all("load", model, blueprint.sampling, is_sharded))
         policy, *_ = await all_of([worker(load_policy, blueprint, is_sharded), *loads])
@@ -83,7 +85,7 @@ def load_policy(blueprint: Blueprint, is_sharded: bool = False) -> Policy:
     log.info(
         "%s: %s on %s, on the %s.",
         blueprint.settings.name,
-        hardware.dtype_name(policy.dtype),
+        " over ".join(filter(None, [hardware.dtype_name(policy.dtype), blueprint.base.quantize])),
         hardware.describe(policy.device),
         "fast path" if policy.shares_prefixes else f"plain path, because {policy.why_plain}",
     )

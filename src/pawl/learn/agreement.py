@@ -59,11 +59,9 @@ class Agreement:
 
 def _explicable(policy: Policy, config: Config) -> tuple[float, str]:
     """The gap that number formats can explain, and the likeliest reason for a larger one."""
-    is_remote = config.sampling.engine != "builtin"
-    if policy.is_quantized:
-        cause = "the sampler's base, which is not quantised as the trainer's is" if is_remote else "quantisation"
-        return 1.0 if is_remote else 0.5, cause
-    if is_remote:  # its dtype is its own
+    if config.sampling.engine != "builtin":  # whose dtype is its own
+        if policy.is_quantized:
+            return 1.0, "the sampler's base, which is not quantised as the trainer's is"
         return 0.25, "a server that has other weights than model.name, or that quantises them"
     if policy.dtype != torch.float32:
         return 0.25, "16-bit rounding, which model.dtype: float32 would rule out"

@@ -16,7 +16,17 @@ from pawl.runs.logs import log_sizes
 log = logging.getLogger(__name__)
 
 _START_ANEW = "To go on with a change, start a new run with model.adapter set to this folder."
-_FIXED = ("model.name", "model.adapter", "lora.r", "lora.alpha", "lora.target_modules", "train.seed", "sft", "sft.*")
+_FIXED = (
+    "model.name",
+    "model.adapter",
+    "model.quantize",
+    "lora.r",
+    "lora.alpha",
+    "lora.target_modules",
+    "train.seed",
+    "sft",
+    "sft.*",
+)
 _OF_A_WARM_START = ("model.", "lora.", "sft", "train.seed")
 
 

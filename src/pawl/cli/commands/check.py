@@ -33,6 +33,8 @@ def _summary(findings: Findings) -> Parts:
     yield f"rows     {rows}"
     yield f"prompts  {tokens['min']} to {tokens['max']} tokens, median {tokens['median']}{cut}"
     yield f"rewards  {', '.join(findings.rewards)}"
+    if findings.sft_rows:
+        yield f"sft      {findings.sft_steps:,} steps on {findings.sft_rows:,} demonstrations"
     yield f"training {findings.steps:,} steps, {findings.trainable_parameters:,} parameters, {findings.path} path"
     yield f"memory   {memory}, in {findings.dtype} on {findings.device}"
     if not gate["enabled"]:
