@@ -1,0 +1,52 @@
+"use strict";
+// The parts that the page is made of. Strings become text nodes here, and nothing is ever parsed as HTML.
+
+function element(tag, properties, ...children) {
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children.flat().filter((child) => child || child === ""));
+  return node;
+}
+
+const div = (className, ...children) => element("div", { className }, ...children);
+const span = (className, ...children) => element("span", { className }, ...children);
+const paragraph = (className, ...children) => element("p", { className }, ...children);
+
+const figure = (value) => (value === null ? "unscored" : value.toFixed(3));
+const signed = (value) => (value > 0 ? "+" : "") + value.toFixed(3);
+const whole = (value) => value.toLocaleString("en");
+const tone = (value) => (value > 0 ? "better" : value < 0 ? "worse" : "");
+const distinct = (values) => [...new Set(values)];
+const mean = (values) => (values.length ? values.reduce((a, b) => a + b) / values.length : null);
+
+/** A menu of [value, label] pairs. */
+function menu(name, choices) {
+  return element("select", { name }, choices.map(([value, label]) => new Option(label, value)));
+}
+
+function typeMenu(items) {
+  const types = distinct(items.map((item) => item.type)).filter(Boolean).sort();
+  return menu("type", [["", "All"], ...types.map((type) => [type, type])]);
+}
+
+/** A row of labelled inputs. A menu with nothing to choose between is left out. */
+function controls(inputs, onChange) {
+  const useful = Object.entries(inputs).filter(([, input]) => input.options?.length !== 1);
+  const labels = useful.map(([label, input]) => element("label", {}, label, input));
+  return element("div", { className: "controls", oninput: onChange }, labels);
+}
+
+function mentions(messages, search) {
+  return messages.some((message) => message.text.toLowerCase().includes(search.toLowerCase()));
+}
+
+function messageBlock(message, label = message.role, className = "") {
+  const text = element("pre", { className: message.text ? "" : "muted" }, message.text || "(empty)");
+  if (message.role !== "system") return div(`message ${className}`, label && div("role", label), text);
+  const summary = element("summary", { className: "role" }, `system: ${message.text.slice(0, 200)}`);
+  return element("details", { className: "message" }, summary, text);
+}
+
+function entries(pairs) {
+  const items = pairs.flatMap(([name, text]) => [element("dt", {}, name), element("dd", {}, text)]);
+  return items.length > 0 && element("dl", { className: "entries" }, items);
+}

@@ -1,0 +1,190 @@
+"""Reading a run folder that may be half written. What is missing is skipped, and what is damaged is also noted."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
+
+from pawl.errors import InputError, did_you_mean
+from pawl.runs.folder import RunFolder
+from pawl.runs.ledger import Round, champion, read_ledger
+from pawl.verdict.record import Verdict
+
+T = TypeVar("T")
+
+Step = Mapping[str, float | None]
+"""A line of `metrics.jsonl`, or of `watch.jsonl` with its metrics as `metric/NAME`. `step` is always there."""
+
+DAMAGE = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError)
+"""What comes of using text that is not JSON, or JSON of another shape."""
+
+
+@dataclass(frozen=True)
+class Training:
+    """A `pawl train` run, or one round of `pawl improve`."""
+
+    path: Path
+    round: int | None
+    earlier_steps: int
+    """Those of the rounds before it."""
+    steps: Sequence[Step]
+    watch: Sequence[Step]
+    verdict: Verdict | None
+
+    @property
+    def last_step(self) -> int:
+        return int(self.steps[-1]["step"] or 0) if self.steps else 0
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    manifest: Mapping[str, Any]
+    settings: Mapping[str, Any]
+    trainings: Sequence[Training]
+    rounds: Sequence[Round]
+    warm_start: Sequence[Step]
+    audits: Sequence[Mapping[str, Any]]
+    damage: list[str]
+    """A sentence for each file that could not be read in full. Later readers add theirs."""
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for training in self.trainings for step in training.steps]
+
+    @property
+    def judged(self) -> Training | None:
+        """The training whose verdict speaks for the run: the champion's, or else the latest."""
+        judged = [training for training in self.trainings if training.verdict]
+        best = champion(self.rounds)
+        return next((training for training in judged if training.round == best), judged[-1] if judged else None)
+
+    def setting(self, key: str) -> Any:
+        section, name = key.split(".")
+        return values.get(name) if isinstance(values := self.settings.get(section), Mapping) else None
+
+
+def read_run(path: Path) -> Run:
+    if not (path / "run.json").is_file():
+        raise InputError(_not_a_run(path), str(path))
+    damage: list[str] = []
+    # A second read, of a file known to be sound, lets the refusal of a newer format through.
+    manifest = RunFolder(path).manifest if _whole(path / "run.json", _format, damage) else {}
+    folders = sorted((int(f.name), f) for f in path.glob("rounds/*") if re.fullmatch("[0-9]+", f.name))
+    is_warm_start = manifest.get("command") == "sft"
+    trainings: list[Training] = []
+    for number, folder in [] if is_warm_start else folders or [(0, path)]:
+        trainings.append(
+            Training(
+                folder,
+                number or None,
+                sum(training.last_step for training in trainings),
+                list(read_lines(folder / "metrics.jsonl", _step, damage)),
+                list(read_lines(folder / "watch.jsonl", _look, damage)),
+                _whole(folder / "gate.json", _verdict, damage),
+            )
+        )
+    return Run(
+        path,
+        manifest,
+        _whole(path / "config.yaml", lambda _: dict(RunFolder(path).read_settings()), damage) or {},
+        trainings,
+        _whole(path / "ledger.jsonl", lambda file: list(map(_checked, read_ledger(file))), damage) or [],
+        list(read_lines((path if is_warm_start else path / "sft") / "metrics.jsonl", _step, damage)),
+        [audit for name in ("audit.json", ".full-audit.json") if (audit := _whole(path / name, _audit, damage))],
+        damage,
+    )
+
+
+def read_lines(path: Path, convert: Callable[[Any], T], damage: list[str]) -> Iterator[T]:
+    """A last line that does not end yet is no damage: the run may be writing it."""
+    if not path.is_file():
+        return
+    damaged = []
+    with path.open("rb") as file:
+        for place, line in enumerate(file, 1):
+            try:
+                yield convert(json.loads(line))
+            except DAMAGE:
+                damaged += [place] if line.endswith(b"\n") and line.strip() else []
+    if damaged:
+        others = f", as are {len(damaged) - 1:,} more" if damaged[1:] else ""
+        damage.append(f"Line {damaged[0]:,} of {_short(path)} is damaged and left out{others}.")
+
+
+def number(value: Any) -> float | None:
+    return value if isinstance(value, int | float) and math.isfinite(value) else None
+
+
+def _step(line: Mapping[str, Any]) -> Step:
+    step = {key: number(value) for key, value in line.items()} | {"step": int(line["step"])}
+    episodes = step.get("episodes")
+    ratios = {
+        "length": ("completion_tokens", episodes),
+        "tied_share": ("tied_groups", step.get("groups")),
+        "unscored_share": ("unscored", episodes),
+        "truncated_share": ("truncated_completions", episodes),
+        "stale_share": ("stale_dropped", episodes and episodes + (step.get("stale_dropped") or 0)),
+    }
+    return step | {
+        name: number(count / whole)
+        for name, (key, whole) in ratios.items()
+        if whole and (count := step.get(key)) is not None
+    }
+
+
+def _look(line: Mapping[str, Any]) -> Step:
+    metrics = {f"metric/{name}": number(value) for name, value in line["metrics"].items() if name != "reward"}
+    return {"step": int(line["step"]), "reward": number(line["reward"])} | metrics
+
+
+def _verdict(path: Path) -> Verdict:
+    return _checked(Verdict.from_json(_json(path)))
+
+
+def _checked(record: Any) -> Any:
+    """A dataclass, once its fields are known to have the types that it declares."""
+    return TypeAdapter(type(record)).validate_python(asdict(record))
+
+
+def _audit(path: Path) -> dict[str, Any]:
+    def finding(found: Mapping[str, Any]) -> dict[str, Any]:
+        example = found.get("example") or {}
+        answers = [(answer["label"], answer["text"], number(answer["score"])) for answer in example.get("answers", ())]
+        return {**found, **example, "answers": answers, "fix": str(found["fix"])}
+
+    audit = _json(path)
+    return {**audit, "groups": int(audit["groups"]), "findings": list(map(finding, audit["findings"]))}
+
+
+def _whole(path: Path, read: Callable[[Path], T], damage: list[str]) -> T | None:
+    try:
+        return read(path) if path.exists() else None
+    except (*DAMAGE, InputError, OSError):
+        damage.append(f"{_short(path)} cannot be read, and is left out.")
+        return None
+
+
+def _json(path: Path) -> Any:
+    return json.loads(path.read_bytes())
+
+
+def _short(path: Path) -> str:
+    return f"{path.parent.name}/{path.name}"
+
+
+def _format(path: Path) -> int:
+    return _json(path)["format"] + 0
+
+
+def _not_a_run(path: Path) -> str:
+    if not path.exists():
+        return f"There is no such folder.{did_you_mean(path.name, (near.name for near in path.parent.glob('*')))}"
+    inside = sorted(file.parent for pattern in ("*/run.json", "runs/*/run.json") for file in path.glob(pattern))
+    fix = f"Did you mean {inside[0]}?" if inside else "Name the folder in run.dir, which is runs/NAME by default."
+    return f"This is not a run folder: it has no run.json. {fix}"
