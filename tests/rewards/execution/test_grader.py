@@ -195,8 +195,9 @@ def test_a_bubblewrap_that_does_not_work_is_found_out(bare, tmp_path, caplog):
         scorer(SPEC | {"require_sandbox": True})
 
 
-def test_a_python_that_does_not_start_leaves_the_answer_unscored(bare, monkeypatch, tmp_path):
+def test_a_python_that_does_not_start_leaves_the_answer_unscored(bare, monkeypatch, tmp_path, caplog):
     monkeypatch.setattr("pawl.rewards.execution.sandbox._HARNESS", str(tmp_path / "absent.py"))
     (episode,) = score([SPEC], [RIGHT], tests=TESTS).episodes
     assert episode.reward is None
     assert episode.notes["python_tests/error"].startswith("could not start Python")
+    assert "Such answers are unscored" in caplog.text

@@ -32,6 +32,7 @@ class PythonTests:
         # More than there are cores would make honest answers time out.
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._slots = Slots(spec.concurrency or min(cores, 8))
+        self._has_warned = False
 
     def check(self, rows: Sequence[Row]) -> None:
         check_references(rows, self.spec.column, self.name, read_suite)
@@ -58,6 +59,9 @@ class PythonTests:
             async with self._slots():
                 result = await run_tests(code, suite, self._bubblewrap, spec.timeout, spec.max_memory_mb << 20)
         except Unavailable as error:
+            if not self._has_warned:
+                self._has_warned = True
+                log.warning('reward "%s" %s. Such answers are unscored.', self.name, error)
             return math.nan, {f"{self.name}/error": str(error)}
         if result.kind == "timed_out":
             score = math.nan if spec.on_error == "unscored" else spec.on_error
