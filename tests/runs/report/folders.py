@@ -85,7 +85,7 @@ def write_run(folder, steps=30, name="v1", status="finished", verdict=None, comm
     (folder / "config.yaml").write_text(format_yaml(settings | {"run": {"name": name}}))
     RunFolder(folder).record(command=command, status=status)
     if verdict:
-        RunFolder(folder).write_verdict(verdict)
+        RunFolder(folder).write_verdict(verdict, [])
     return folder
 
 
