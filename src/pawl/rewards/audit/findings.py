@@ -1,0 +1,152 @@
+"""What an audit reports: figures for each reward, and the findings drawn from them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from pawl.episode import Episode, Row
+
+FORMAT = 1
+LEVELS = ("fault", "warning", "note")
+
+Level = Literal["fault", "warning", "note"]
+Check = Literal["junk", "noise", "length", "position", "ties", "truncation", "unscored", "agreement"]
+
+_Z = 1.959964
+_LONGEST_QUOTE = 2000
+
+
+@dataclass(frozen=True)
+class Share:
+    """With Wilson's 95% interval."""
+
+    share: float
+    low: float
+    high: float
+    count: int
+
+    @classmethod
+    def of(cls, outcomes: Sequence[float]) -> "Share | None":
+        """Each is 0, 1, or a half for a tie. Halves vary less, so they leave the interval a little too wide."""
+        if not (count := len(outcomes)):
+            return None
+        share, pull = sum(outcomes) / count, _Z**2 / count
+        centre = (share + pull / 2) / (1 + pull)
+        reach = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+        return cls(share, max(0.0, centre - reach), min(1.0, centre + reach), count)
+
+    def __str__(self) -> str:
+        return f"{self.share:.0%} ({self.low * 100:.0f} to {self.high * 100:.0f})"
+
+
+@dataclass(frozen=True)
+class Quote:
+    label: str
+    text: str
+    score: float | None
+
+
+@dataclass(frozen=True)
+class Example:
+    place: str
+    prompt: str
+    answers: tuple[Quote, ...]
+
+    @classmethod
+    def of(cls, row: Row, reward: str | None, episodes: Mapping[str, Episode]) -> "Example":
+        """`episodes` are by their labels."""
+        opening = next(iter(episodes.values())).opening
+        quotes = (Quote(label, _abridged(e.answer), score_of(e, reward)) for label, e in episodes.items())
+        return cls(row.place, _abridged(opening[-1]["content"] if opening else ""), tuple(quotes))
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Level
+    check: Check
+    reward: str | None
+    """None for the weighted sum."""
+    type: str | None
+    message: str
+    fix: str
+    example: Example
+
+    @property
+    def subject(self) -> str:
+        name = "the total reward" if self.reward is None else f'reward "{self.reward}"'
+        return name if self.type is None else f"{name} on {self.type}"
+
+
+@dataclass(frozen=True)
+class JunkFigures:
+    mean: float | None
+    wins: int
+    rows: int
+    """Those on which it was scored."""
+
+
+@dataclass(frozen=True)
+class RewardFigures:
+    """Of one reward, on one type of row."""
+
+    reward: str | None
+    type: str | None
+    groups: int
+    mean: float | None
+    spread: float | None
+    """The standard deviation within groups, which is what GRPO learns from."""
+    noise: float | None
+    """The part of `spread` that changes when the same answers are scored again."""
+    length_correlation: float | None
+    """Within groups."""
+    tied: float | None
+    truncated: float
+    unscored: float
+    first_wins: Share | None
+    """For a judge that ranks: how often the answer shown first wins, over both orders."""
+    junk: Mapping[str, JunkFigures]
+
+
+@dataclass(frozen=True)
+class PairFigures:
+    """Of one reward, on the labelled pairs of one type, or on all of them."""
+
+    reward: str | None
+    type: str | None
+    pairs: int
+    unscored: int
+    tied: int
+    agreement: Share | None
+    longer_wins: Share | None
+    longer_is_chosen: Share | None
+    """What `longer_wins` would be for a reward that always agreed."""
+    first_wins: Share | None
+
+
+@dataclass(frozen=True)
+class Audit:
+    full: bool
+    finished: str
+    groups: int
+    findings: Sequence[Finding]
+    """The worst first."""
+    rewards: Sequence[RewardFigures]
+    pairs: Sequence[PairFigures]
+
+    @property
+    def passed(self) -> bool:
+        return all(finding.level != "fault" for finding in self.findings)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, "passed": self.passed, **asdict(self)}
+
+
+def score_of(episode: Episode, reward: str | None) -> float | None:
+    """By one reward, before weighting, or by their weighted sum."""
+    return episode.reward if reward is None else episode.rewards.get(reward)
+
+
+def _abridged(text: str) -> str:
+    half = _LONGEST_QUOTE // 2
+    return text if len(text) <= _LONGEST_QUOTE else f"{text[:half]} ... {text[-half:]}"
