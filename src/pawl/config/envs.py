@@ -1,5 +1,7 @@
 """The `env` section. Its `use` decides which other keys it takes."""
 
+import json
+from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -118,9 +120,23 @@ class Task(Section):
     weight: PositiveFloat = 1.0
     """Its share of the prompts."""
     system: str | None = None
-    """A template for the system message, over `observation` and the keys of `reset`."""
+    """A template for the system message, over `observation` and the keys of `reset`. Default: `data.system`."""
     prompt: str | None = None
     """The same for each observation, or `file.py:function`. Default: the observation as JSON."""
+
+    @field_validator("reset")
+    @classmethod
+    def _can_be_sent(cls, reset: dict[str, Any]) -> dict[str, Any]:
+        try:
+            json.dumps(reset, allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"is sent as JSON, so it must hold only plain values ({error}).") from None
+        return reset
+
+    @property
+    def label(self) -> str:
+        plain = (str(value) for value in self.reset.values() if isinstance(value, str | int | float))
+        return self.name or "/".join(plain) or "default"
 
 
 class ServerEnv(PayingEnv):
@@ -136,13 +152,21 @@ class ServerEnv(PayingEnv):
     num_prompts: PositiveInt = 200
     """The problems in an epoch. The held-out ones are further to these."""
     invalid_action_reward: float = -0.1
-    """What a turn earns if it holds no action that the server accepts."""
+    """What a turn earns if it holds no action that the server accepts. It ends the episode."""
     timeout: PositiveFloat = 30
     """Seconds for one request."""
     retries: NonNegativeInt = 3
     """Further tries after a failed request or a lost connection."""
     concurrency: PositiveInt = 64
     """Sessions at once, for `openenv`. It falls to the server's own limit."""
+
+    @field_validator("tasks")
+    @classmethod
+    def _named_apart(cls, tasks: list[Task]) -> list[Task]:
+        label, count = Counter(task.label for task in tasks).most_common(1)[0]
+        if count > 1:
+            raise ValueError(f'has {count} tasks called "{label}". Give each its own `name`.')
+        return tasks
 
 
 KINDS = ("single", "dialogue", "tools", "openenv", "http")

@@ -1,20 +1,24 @@
 """`env.use`: the world that a job plays in, and the rows that go with it."""
 
+import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from pawl import threads
 from pawl.chat.chat import OpenChat
-from pawl.config.envs import ClassEnv, DialogueEnv, SingleEnv, ToolsEnv
-from pawl.config.settings import Config
+from pawl.config.envs import ClassEnv, DialogueEnv, ServerEnv, SingleEnv, ToolsEnv
+from pawl.config.settings import Config, DataConfig
 from pawl.data.prompts import Templating
 from pawl.data.splits import Splits, load_splits
 from pawl.envs.dialogue import Dialogue, Script
 from pawl.envs.env import RowWorld, World
+from pawl.envs.servers.world import explore, wordings
 from pawl.envs.single import Single
 from pawl.envs.tools import Toolbox, ToolUse
 from pawl.envs.user_class import UserEnv, load_class
+from pawl.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -49,4 +53,26 @@ def open_world(config: Config, sources: Sources, open_chat: OpenChat) -> tuple[W
         case ClassEnv():
             make = load_class(env)
             return RowWorld(lambda seed, _: UserEnv(make, seed)), load(needs_prompt=False, also_posed_by=None)
-    raise AssertionError(env.use)
+        case ServerEnv():
+            return _open_server(config, env, sources)
+
+
+def _open_server(config: Config, env: ServerEnv, sources: Sources) -> tuple[World, Splits]:
+    data = config.data
+    given = {"data.train": data.train, "data.eval": data.eval, "rows": sources.rows, "eval_rows": sources.eval_rows}
+    given |= {"data.split_by": data.split_by, "data.prompt": None if config.sft else data.prompt}
+    if unused := next((key for key, value in given.items() if value is not None), None):
+        raise InputError(f"With env.use: {env.use}, problems come from the server as env.tasks says. Remove {unused}.")
+    _refuse_to_share(env.use == "http")  # before the probes, which would already disturb each other
+    world, splits = threads.run(explore(config, env, wordings(config, env)))
+    _refuse_to_share(world.has_one_episode)
+    suites = {
+        source: load_splits(DataConfig(train=source, split=data.eval_split, eval_size=0), watch=False).train
+        for source in sources.suites
+    }
+    return world, replace(splits, suites=suites)
+
+
+def _refuse_to_share(has_one_episode: bool) -> None:
+    if has_one_episode and os.environ.get("WORLD_SIZE", "1") != "1":
+        raise InputError("The server has one episode, which several processes would reset for each other. Use one.")

@@ -1,0 +1,1 @@
+"""Problems and rewards from a server: `env.use: openenv` and `env.use: http`."""
