@@ -1,6 +1,5 @@
 """`env.use`: the world that a job plays in, and the rows that go with it."""
 
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -63,16 +62,9 @@ def _open_server(config: Config, env: ServerEnv, sources: Sources) -> tuple[Worl
     given |= {"data.split_by": data.split_by, "data.prompt": None if config.sft else data.prompt}
     if unused := next((key for key, value in given.items() if value is not None), None):
         raise InputError(f"With env.use: {env.use}, problems come from the server as env.tasks says. Remove {unused}.")
-    _refuse_to_share(env.use == "http")  # before the probes, which would already disturb each other
     world, splits = threads.run(explore(config, env, wordings(config, env)))
-    _refuse_to_share(world.has_one_episode)
     suites = {
         source: load_splits(DataConfig(train=source, split=data.eval_split, eval_size=0), watch=False).train
         for source in sources.suites
     }
     return world, replace(splits, suites=suites)
-
-
-def _refuse_to_share(has_one_episode: bool) -> None:
-    if has_one_episode and os.environ.get("WORLD_SIZE", "1") != "1":
-        raise InputError("The server has one episode, which several processes would reset for each other. Use one.")

@@ -216,10 +216,3 @@ def test_the_key_comes_from_the_environment(monkeypatch):
         assert connect(url, "http", api_key_env="DESK_KEY")[1].train
         with pytest.raises(InputError, match=r"HTTP 401.*env\.api_key_env"):
             connect(url, "http")
-
-
-def test_several_processes_cannot_share_one_episode(monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with flat_server(flat := Flat()) as url, pytest.raises(InputError, match="several processes"):
-        connect(url, "http")
-    assert not flat.requests

@@ -15,8 +15,6 @@ _WANTS_AN_ACTION_KEY = re.compile(r'"missing", "loc": \["body", "action"\]')
 
 
 class FlatServer:
-    has_one_episode = True
-
     def __init__(self, settings: ServerEnv) -> None:
         self._endpoint = Endpoint(settings.url, settings.api_key_env, settings.timeout)
         self._turn = asyncio.Lock()

@@ -22,7 +22,7 @@ IDLE_SECONDS = 5
 
 class OpenEnvServer:
     def __init__(self, settings: ServerEnv) -> None:
-        self.settings, self.limit, self.has_one_episode = settings, settings.concurrency, False
+        self.settings, self.limit = settings, settings.concurrency
         self.places = asyncio.Semaphore(self.limit)
         self._http = Endpoint(address(settings.url, "http"), settings.api_key_env, settings.timeout)
         self._idle: dict[Socket, asyncio.TimerHandle] = {}
@@ -62,7 +62,7 @@ class OpenEnvServer:
             with suppress(Full, Unavailable, Rejected):  # the last two are reported once there is more to say
                 if self.limit > 1 and (alone := await play(False)) != await play(True) and alone == await play(False):
                     log.warning("The server's sessions share their state, so pawl uses one at a time.")
-                    self.limit, self.has_one_episode = 1, True
+                    self.limit = 1
         finally:
             self._hang_up(mine)
             self._hang_up(other)

@@ -29,9 +29,6 @@ class Session(Protocol):
 
 
 class Server(Protocol):
-    has_one_episode: bool
-    """Whether all of its clients share an episode."""
-
     def session(self) -> AbstractAsyncContextManager[Session]:
         """Waits until the server has room."""
 

@@ -26,7 +26,7 @@ from pawl.errors import InputError, RunError
 class ServerWorld:
     def __init__(self, link: Link, tasks: Mapping[str, ProbedTask], held: Mapping[str, HeldTask]) -> None:
         self._link, self._tasks, self._held = link, tasks, held
-        self.is_repeatable, self.has_one_episode = not held, link.server.has_one_episode
+        self.is_repeatable = not held
 
     @asynccontextmanager
     async def pose(self, row: Row, seed: int) -> AsyncIterator[Problem]:
