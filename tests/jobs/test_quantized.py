@@ -90,3 +90,17 @@ def test_a_damaged_note_is_named(run, tmp_path, note):
     (shutil.copytree(run.adapter, tmp_path / "copy") / "pawl.json").write_text(note)
     with pytest.raises(pawl.InputError, match=r"pawl.json .*Restore it"):
         pawl.export(tmp_path / "copy", tmp_path / "out")
+
+
+def test_the_gate_holds_each_model_as_it_was_trained_and_never_quantises_a_merge(run, tmp_path):
+    def likelihoods(candidate, *overrides):
+        settings = (run.run_dir / "config.yaml", "gate.guards.general_ability=9", *overrides)
+        guard = pawl.gate(*settings, candidate=candidate).guards["general_ability"]
+        return guard.before, guard.after
+
+    before, after = likelihoods(run.adapter)
+    merged = pawl.export(run.adapter, tmp_path / "wide", dtype="float32").path
+    assert likelihoods(merged) == pytest.approx((before, after), abs=1e-4)
+    original, unchanged = likelihoods(run.adapter, "model.quantize=null")
+    assert original != pytest.approx(before, abs=1e-4)
+    assert unchanged == pytest.approx(after, abs=1e-4)
