@@ -53,8 +53,9 @@ def junk_findings(scales: Sequence[Scale], evidence: Sequence[Evidence], row_typ
     sound = [scale for scale in scales if scale.name and not paying[scale.name] and scale.high > 0]
     guard = max(sound, key=lambda scale: scale.stake, default=None)
     for scale in scales:
-        if not (scale.name and scale.stake and (found := sorted(paying[scale.name], key=lambda t: -len(t.wins)))):
+        if not (scale.name and scale.stake and (found := paying[scale.name])):
             continue
+        found.sort(key=lambda tally: (-len(tally.wins), -sum(_lead(scale, trial) for _, trial in tally.wins)))
         kinds, level = {tally.kind for tally in found}, _level(scale, found, guard)
         counts = ", ".join(f"{tally.kind} ({len(tally.wins)} of {len(tally.scored)} rows)" for tally in found)
         message = f"Junk scores about as well as the best answer, or better: {counts}."
