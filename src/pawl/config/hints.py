@@ -1,10 +1,18 @@
-"""What to say about a key that is not a setting."""
+"""What to say about a key that is not a setting, another tool's file, and a place still to be filled in."""
 
 import difflib
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from pawl.config.draft import Key, dotted
 from pawl.config.locations import sections
 
+FILL_IN = "FILL IN: "
+TOOLS = {"oumi": "Oumi", "trl": "TRL"}
+_SIGNS_OF_TRL = {
+    *("model_name_or_path", "dataset_name", "reward_funcs", "output_dir", "num_generations", "learning_rate"),
+    *("per_device_train_batch_size", "max_completion_length", "use_vllm", "use_peft"),
+}
 OTHER_TOOLS_NAMES = {
     "model_name": "model.name",
     "model_name_or_path": "model.name",
@@ -47,6 +55,27 @@ OTHER_TOOLS_NAMES = {
     "run_name": "run.name",
     "hub_model_id": "run.push_to_hub",
 }
+
+
+def tool_of(values: Mapping[Any, Any]) -> str | None:
+    """The tool that a file was written for. One with pawl's own keys is pawl's, whatever else is wrong with it."""
+    model, training = (part if isinstance(part := values.get(name), dict) else {} for name in ("model", "training"))
+    if "name" in model or {"rewards", "sampling", "train", "lora"} & values.keys():
+        return "pawl"
+    if "trainer_type" in training or "grpo" in training or (training and "model_name" in model):
+        return "oumi"
+    return "trl" if not model and _SIGNS_OF_TRL & values.keys() else None
+
+
+def to_fill_in(what: str) -> str:
+    return FILL_IN + what
+
+
+def unfilled(value: Any, key: Key = ()) -> Iterator[Key]:
+    if isinstance(value, str) and value.startswith(FILL_IN) and key[-1] in ("name", "train", "use"):
+        yield key
+    for part, item in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+        yield from unfilled(item, (*key, part))
 
 
 def explain_unknown(key: Key, siblings: list[str]) -> str:

@@ -1,13 +1,15 @@
 """From a YAML file and overrides to a checked Config, and back."""
 
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from pawl.config.draft import Draft, Origin
+from pawl.config.draft import Draft, Origin, dotted
+from pawl.config.hints import FILL_IN, TOOLS, tool_of, unfilled
 from pawl.config.locations import sections
 from pawl.config.overrides import apply_override
 from pawl.config.paths import resolve_paths
@@ -24,11 +26,15 @@ def load_config(source: str | Path | Mapping[str, Any] | Config, overrides: Sequ
     """The settings with every path absolute, and `run.name` and `run.dir` filled in."""
     if isinstance(source, str | Path):
         path = Path(source).expanduser().absolute()
-        draft, name = _read(path), path.stem
+        draft, name = read_draft(path), path.stem
+        if (tool := tool_of(draft.values) or "") in TOOLS:
+            fix = f"Translate it first:\n  pawl convert {shlex.quote(str(source))} --from {tool} > NEW.yaml"
+            raise InputError(f"This is a config for {TOOLS[tool]}. {fix}", path.name)
     else:
         draft, name = Draft(_plain(source), {(): Origin(None, Path.cwd())}), "run"
     for override in overrides:
         apply_override(draft, override)
+    _require_filled_in(draft)
     _fill_empty_sections(draft)
     _keep_text_as_typed(draft)
     _name_the_run(draft, name)
@@ -49,7 +55,7 @@ def dump_config(config: Config) -> str:
     return format_yaml(_plain(config))
 
 
-def _read(path: Path) -> Draft:
+def read_draft(path: Path) -> Draft:
     text = read_text(path)
     if pasted := re.search(r"^ *(?:- )?(?:\w+:|-)?\xa0", text, re.MULTILINE):  # YAML would take it for a letter
         line = text.count("\n", 0, pasted.end()) + 1
@@ -69,6 +75,18 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     return str(value) if isinstance(value, Path) else value
+
+
+def _require_filled_in(draft: Draft) -> None:
+    """`pawl convert` marks what only the user can supply."""
+    errors = [
+        InputError(
+            f"{dotted(key)} is still to be filled in: {draft.get(key).removeprefix(FILL_IN)}.", draft.origin(key).place
+        )
+        for key in unfilled(draft.values)
+    ]
+    if errors:
+        raise InputError("\n".join(map(str, errors)))
 
 
 def _fill_empty_sections(draft: Draft) -> None:

@@ -38,10 +38,10 @@ def by_setting(failure: ValidationError) -> dict[Key, list[ErrorDetails]]:
 
 def explain(failure: ValidationError, draft: Draft) -> Iterator[InputError]:
     for key, errors in by_setting(failure).items():
-        yield InputError(_sentence(key, errors), draft.origin(key).place)
+        yield InputError(sentence(key, errors), draft.origin(key).place)
 
 
-def _sentence(key: Key, errors: list[ErrorDetails]) -> str:
+def sentence(key: Key, errors: list[ErrorDetails]) -> str:
     name, value = dotted(key), errors[0]["input"]
     for error in errors:
         if error["type"] in ("extra_forbidden", "invalid_key"):

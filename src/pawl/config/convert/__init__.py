@@ -1,0 +1,1 @@
+"""Translating configs from and to other tools, with every key accounted for."""
