@@ -41,6 +41,7 @@ def test_probabilities_are_asked_for_at_temperature_one():
         reply = talk(server.url, lambda chat, _: chat.reply(Ask(HELLO.messages, 1, alternatives=20)))
     assert reply.first_tokens == pytest.approx({"4": 0.5, "5": 0.25})
     assert {"logprobs": True, "top_logprobs": 20, "temperature": 1}.items() <= server.requests[0].body.items()
+    assert "seed" not in server.requests[0].body
 
 
 def test_fields_that_a_server_refuses_are_replaced_or_left_out(caplog):

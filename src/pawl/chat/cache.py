@@ -36,5 +36,6 @@ class ReplyCache:
             self._has_warned = True
 
     def _path(self, ask: Ask) -> Path:
-        key = hashlib.sha256(json.dumps([self._identity, asdict(ask)], sort_keys=True).encode()).hexdigest()
+        question = {name: value for name, value in asdict(ask).items() if name != "group"}
+        key = hashlib.sha256(json.dumps([self._identity, question], sort_keys=True).encode()).hexdigest()
         return self._folder / key[:2] / f"{key[2:]}.json"

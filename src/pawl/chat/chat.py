@@ -1,7 +1,7 @@
 """What judges and counterparts ask of a frozen model. They cannot tell a server from a local one."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from pawl.config.chat import ChatSettings
@@ -20,6 +20,8 @@ class Ask:
     seed: int = 0
     alternatives: int = 0
     """How many of the likeliest first tokens to report."""
+    group: int | None = field(default=None, repr=False, compare=False)
+    """Equal for questions that begin alike, which are best served from one cache. It has no say in the reply."""
 
 
 @dataclass(frozen=True)

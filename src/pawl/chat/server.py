@@ -98,6 +98,7 @@ class ServerChat:
         }
         if ask.alternatives:  # some servers report probabilities after temperature, which at 0 leaves one token
             body |= {"logprobs": True, "top_logprobs": ask.alternatives, "temperature": 1.0, "top_p": 1.0}
+            del body["seed"]  # the drawn token is not read, and a seed can crash vLLM's CPU build
         if self._settings.chat_template_kwargs:
             body["chat_template_kwargs"] = self._settings.chat_template_kwargs
         return {field: value for field, value in body.items() if field not in self._left_out}

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from pawl.chat.chat import Ask, Reply, TooLong
 from pawl.model.renderer import Renderer
 from pawl.sampling.sampler import BASE_SLOT, Decoding, Request, Sampler
+from pawl.seeds import derive_seed
 
 _SHORTEST_REPLY = 64
 
@@ -29,7 +30,7 @@ class SamplerChat:
             stop_ids=renderer.stop_ids,
             alternatives=ask.alternatives,
         )
-        turn = await (await self._sampler()).sample(Request(prompt, decoding, BASE_SLOT, ask.seed))
+        turn = await (await self._sampler()).sample(Request(prompt, decoding, BASE_SLOT, ask.seed, _group(ask)))
         first_tokens: dict[str, float] = {}
         for token, logprob in turn.alternatives[0].items() if turn.alternatives else ():
             text = renderer.decode([token])
@@ -38,3 +39,11 @@ class SamplerChat:
         return Reply(
             renderer.answer(prompt, turn.sampled_ids), turn.stop_reason == "length", spent, first_tokens or None
         )
+
+
+def _group(ask: Ask) -> int:
+    """A conversation is known by its opening, so its turns go to the copy of the model that holds its history."""
+    if ask.group is not None:
+        return ask.group
+    first_said = next((index for index, message in enumerate(ask.messages) if message["role"] == "user"), 0)
+    return derive_seed(*(message["content"] for message in ask.messages[: first_said + 1]))

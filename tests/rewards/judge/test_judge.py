@@ -233,7 +233,7 @@ def test_a_question_is_asked_once_even_across_commands_and_at_the_same_moment(tm
         return len(server.requests)
 
     with serving(by_length) as server:
-        assert asked(group(["a", "a", "bb"]), group(["bb"])) == 2
+        assert asked(group(["a", "a", "bb"]), replace(group(["bb"]), draw=1)) == 2
         assert asked(group(["bb", "a"])) == 0
         for change in ({"rubric": "Other?"}, {"model": "n"}, {"temperature": 1}, {"occasion": Occasion(attempt=1)}):
             assert asked(group(["a"]), **change) == 1

@@ -126,7 +126,7 @@ class Judge:
         while True:
             quoted = self._quoted(group.row, group.episodes, Quoter(self.spec.include_reasoning, room))
             try:
-                opinions = await self._ask(quoted, question, len(group.episodes), occasion.attempt)
+                opinions = await self._ask(quoted, question, group, occasion.attempt)
                 break
             except TooLong:
                 room = (room or len(quoted)) // 2
@@ -152,14 +152,15 @@ class Judge:
             )
         return "\n\n".join(parts)
 
-    async def _ask(self, quoted: str, question: str, count: int, attempt: int) -> list[_Opinion]:
-        spec, grades = self.spec, self._grades
+    async def _ask(self, quoted: str, question: str, group: Group, attempt: int) -> list[_Opinion]:
+        spec, grades, count = self.spec, self._grades, len(group.episodes)
         word = unused_word(_WORDS.get(spec.mode, [""]), quoted)
         form = {"grade": _GRADE, "probability": _PROBABILITY, "rank": _RANK}[spec.mode]
         prompt = f"{_BRIEF}\n\n{quoted}\n\n{question}\n{form.format(word=word, choices=grades.choices, count=count)}"
         if spec.max_characters and len(prompt) > spec.max_characters:
             raise TooLong(f"its prompt has {len(prompt):,} characters, and max_characters is {spec.max_characters:,}")
-        ask = Ask(({"role": "user", "content": prompt},), spec.max_tokens, spec.temperature, spec.top_p, attempt << 8)
+        messages = ({"role": "user", "content": prompt},)
+        ask = Ask(messages, spec.max_tokens, spec.temperature, spec.top_p, attempt << 8, group=group.draw)
 
         def expected(reply: Reply) -> list[_Opinion]:
             chances = grades.probabilities(reply.first_tokens or {})
