@@ -5,9 +5,12 @@
 Each stage returns a copy with its own fields filled in.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
+
+REASONING_TAG = re.compile(r"[<\[]/?(\w+:)?(think|thinking|thought|reasoning)[>\]]", re.IGNORECASE)
 
 Message = dict[str, Any]
 """A chat message, with at least `role` and `content`."""
@@ -135,4 +138,6 @@ def after_reasoning(message: str) -> str | None:
 
 def spoken(message: str) -> str:
     """What a message says to others: all but its reasoning."""
-    return message.rpartition("</think>")[2].partition("<think>")[0].strip()
+    tags = list(REASONING_TAG.finditer(message))
+    start = max((tag.end() for tag in tags if "/" in tag[0]), default=0)
+    return message[start : min((tag.start() for tag in tags if tag.start() >= start), default=len(message))].strip()

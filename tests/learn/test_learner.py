@@ -158,3 +158,11 @@ def test_a_gradient_that_overflows_is_dropped_and_the_loss_scale_falls():
     assert learner.step([example(learner, [5], [6], 1e6)], 1e-3).grad_norm is None
     assert learner.optimizer._scaler.get_scale() == 2**11
     assert all(map(torch.equal, tensors(tiny.adapter(tiny.model())), tensors(learner.adapter)))
+
+
+def test_the_automatic_budget_grows_so_that_a_long_shared_prompt_runs_once():
+    learner, passes = learner_for(), []
+    examples = [example(learner, [5] * 700, range(10 + member, 60 + member), member - 3.5) for member in range(8)]
+    learner._policy.decoder.register_forward_pre_hook(lambda *_: passes.append(1))
+    learner.step(examples, 1e-3)
+    assert len(passes) == 1

@@ -37,3 +37,8 @@ def test_shares_are_balanced_by_tokens_and_not_by_episodes(shares_prefixes):
     short = [Example((tiny.turn([6], [10 + n] * 10),), (1.0,)) for n in range(20)]
     assert share_out([*short, *long], 2, shares_prefixes) == [long, short]
     assert sorted(map(len, share_out(long[:1], 3, shares_prefixes))) == [0, 0, 1]
+
+
+def test_later_turns_that_two_episodes_share_are_counted_once():
+    turns = (tiny.turn([5] * 10, [6]), tiny.turn([5] * 10 + [6] * 20, [7]))
+    assert [part.tokens for part in pack([Example(turns, (1.0, 1.0))] * 8, 40, True)] == [30]

@@ -1,4 +1,4 @@
-"""Run under torchrun. Prints, for each case, how far two ranks' gradient is from that of one."""
+"""Run on two ranks. Prints, for each case, how far two ranks' gradient is from that of one."""
 
 import json
 import sys

@@ -12,28 +12,25 @@ from pathlib import Path
 import pawl
 from tests import tiny
 from tests.projects import GATE_OFF, lines, manifest
+from tests.serving import served, through
 
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
 
 
-def torchrun(*command, nodes=1, ranks_each=1, environments=None):
-    """Each node's exit code and output."""
+def launch(*command, by_torchrun=False, second_environment=None):
+    """Two ranks, each a node of its own. Returns their exit codes and outputs."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        meeting = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}", f"--nnodes={nodes}"]
+        port = str(free.getsockname()[1])
     with ExitStack() as stack:
         processes = []
-        for node, own in enumerate(environments or [{}] * nodes):
-            launcher = [
-                "-m",
-                "torch.distributed.run",
-                *meeting,
-                f"--node-rank={node}",
-                f"--nproc-per-node={ranks_each}",
-            ]
+        for rank, own in enumerate([{}, second_environment or {}]):
+            launcher = ["-m", "torch.distributed.run", f"--master-port={port}", "--nnodes=2", f"--node-rank={rank}"]
+            if not by_torchrun:  # what it would set, without the wait for it
+                launcher, own = [], own | {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_PORT": port}
             process = subprocess.Popen(
                 [sys.executable, *launcher, "-m", *map(str, command)],
-                env=ENVIRONMENT | own,
+                env=ENVIRONMENT | {"MASTER_ADDR": "127.0.0.1"} | own,
                 cwd=Path(__file__).parents[2],
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -48,8 +45,8 @@ def torchrun(*command, nodes=1, ranks_each=1, environments=None):
 
 def test_two_ranks_give_the_gradient_of_one_sharded_or_not_and_with_one_of_them_idle(base, tmp_path):
     hybrid = tiny.save(tmp_path, "qwen3_5_text")
-    ((code, output, errors),) = torchrun("tests.ranks.gradients", base, hybrid, ranks_each=2)
-    assert code == 0, errors
+    (code, output, errors), second = launch("tests.ranks.gradients", base, hybrid)
+    assert (code, second[0]) == (0, 0), errors + second[2]
     results = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
     assert len(results) == 2 * 2 * 4
     assert [result for result in results if not (result["error"] < 1e-4 and result["loss"] < 1e-5)] == []
@@ -58,7 +55,7 @@ def test_two_ranks_give_the_gradient_of_one_sharded_or_not_and_with_one_of_them_
 
 def test_two_nodes_finish_a_run_that_one_process_resumes(project):
     settings = (project, "run.merge=false", "train.max_staleness=1")
-    first, second = torchrun("pawl", "train", *settings, "train.max_steps=10", "--json", nodes=2)
+    first, second = launch("pawl", "train", *settings, "train.max_steps=10", "--json", by_torchrun=True)
     assert (first[0], second[0]) == (0, 0), first[2] + second[2]
     assert json.loads(first[1])["gate"]["verdict"] == "promoted"
     assert "Running on 2 ranks" in first[2] and second[1] == ""
@@ -77,10 +74,20 @@ def test_a_rank_that_dies_ends_the_job_with_a_message_and_a_checkpoint(project, 
         "    B.run = lambda *given: run(*given) if next(lives, False) else os.kill(os.getpid(), 9)\n"
     )
     doomed = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
-    first, second = torchrun("pawl", "train", project, *GATE_OFF, nodes=2, environments=[{}, doomed])
+    first, second = launch("pawl", "train", project, *GATE_OFF, second_environment=doomed)
     run_dir = project.parent / "runs" / "config"
-    assert first[0] != 0 != second[0]
+    assert (first[0], second[0], "Traceback" in first[2]) == (1, -9, False)
     assert "Rank 1 has died" in first[2] and "Rank 1 has died" in manifest(run_dir)["reason"]
     assert [folder.name for folder in run_dir.glob("checkpoints/*")] == ["step-000002"]
     pawl.train(project, *GATE_OFF, resume=True)
     assert set(Counter(line["group"] for line in lines(run_dir / "rollouts.jsonl")).values()) == {8}
+
+
+def test_a_sharded_base_takes_a_warm_start_trains_through_a_server_and_is_gated(project, base):
+    (project.parent / "demos.csv").write_text("text,completion\n1 bird,Z\n2 birds,ZZ\n")
+    warm_start = f"sft={{data: {project.parent}/demos.csv, max_steps: 2}}"
+    settings = (warm_start, "train.shard_base=true", "train.max_staleness=1", "gate.guards.general_ability=5")
+    with served(base, project.parent) as url:
+        first, second = launch("pawl", "train", project, *through(url), *settings, "train.max_steps=10", "--json")
+    assert (first[0], second[0]) == (0, 0), first[2] + second[2]
+    assert Path(json.loads(first[1])["model"], "config.json").exists()

@@ -332,7 +332,7 @@ class RunConfig(Section):
     push_to_hub: str | None = None
     """`owner/name`. The result goes there, unless the gate refuses it: the merged model, or else the adapter."""
     hub_private: bool = True
-    """Whether a repository that the push creates is private."""
+    """Push only to a private repository. If false, a new one is public."""
 
     @field_validator("report_to", mode="before")
     @classmethod

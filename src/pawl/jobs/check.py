@@ -4,10 +4,12 @@ from dataclasses import asdict, dataclass
 from statistics import median_low
 from typing import Any
 
+from pawl.jobs.engine_check import vllm_command
 from pawl.jobs.job import ConfigSource, Job, Rewards, Rows, open_job
 from pawl.jobs.train import prepare
+from pawl.learn.learner import token_budget
 from pawl.model import hardware
-from pawl.model.lora import tensors
+from pawl.model.lora import highest_rank, tensors
 from pawl.model.policy import is_tested
 from pawl.model.sizing import Footprint
 from pawl.verdict.power import smallest_detectable_gain
@@ -37,6 +39,8 @@ class Findings:
     memory_gb: float
     """An estimate of the peak, with the longest prompts and answers."""
     device_memory_gb: float
+    vllm_commands: list[str]
+    """For `vllm-server`: how to start each server."""
     smallest_detectable_gain: float | None
     """On a right-or-wrong metric: the gain that the gate would promote 80% of the time."""
 
@@ -62,6 +66,7 @@ def check(
     footprint = Footprint.of(blueprint.skeleton, blueprint.device, blueprint.dtype)
     opening = train[0].messages + (() if train[0].has_prompt else (_OPENED_BY_THE_ENVIRONMENT,))
     beside = sum(Footprint.of(other.skeleton, other.device, other.dtype).weights for other in job.frozen.local.values())
+    urls = job.config.sampling.urls if job.config.sampling.engine == "vllm-server" else []
     is_fast = is_tested(blueprint.skeleton)
     return Findings(
         config=job.config.model_dump(mode="json", by_alias=True),
@@ -88,6 +93,7 @@ def check(
         trainable_parameters=parameters,
         memory_gb=(_peak_memory(job, footprint, parameters, min(max(lengths), limit), is_fast) + beside) / 1e9,
         device_memory_gb=footprint.memory / 1e9,
+        vllm_commands=[vllm_command(job.config, blueprint, highest_rank(start.first), url) for url in urls],
         smallest_detectable_gain=smallest_detectable_gain(len(job.confirm.measures[0].prompts), job.config.gate.alpha),
     )
 
@@ -99,8 +105,7 @@ def _peak_memory(job: Job, footprint: Footprint, parameters: int, prompt: int, s
     episode = min(prompt + said, job.blueprint.prompter.context)
     group = sampling.num_generations * episode - (sampling.num_generations - 1) * prompt * shares_prefixes
     batch = train.prompts_per_step * group
-    budget = footprint.token_budget if train.token_budget == "auto" else train.token_budget
-    packed = max(episode, min(budget, batch))
+    packed = max(episode, min(token_budget(train, footprint, prompt * shares_prefixes), batch))
     checkpointing = train.gradient_checkpointing
     cached = min(batch, job.blueprint.limits(footprint).cache_tokens)
     is_checkpointed = footprint.needs_checkpointing(packed) if checkpointing == "auto" else checkpointing

@@ -4,8 +4,8 @@ import asyncio
 import logging
 import platform
 from collections import deque
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -28,6 +28,7 @@ from pawl.model.targets import choose_targets
 from pawl.runs.checkpoints import OPTIMIZER_FILE, save_checkpoint
 from pawl.runs.folder import RunFolder, now
 from pawl.runs.logs import Logs, log_sizes
+from pawl.runs.report.page import leave_report
 from pawl.runs.resume import ResumePoint
 from pawl.runs.saved_model import TEMPLATE_FILE, note_for, write_note
 from pawl.runs.trackers import Trackers
@@ -47,6 +48,17 @@ def first_adapter(config: Config, blueprint: Blueprint) -> Adapter:
         return fresh_adapter(layers, config.lora.r, config.lora.alpha, config.train.seed)
 
     return threads.on_passing_thread(build)
+
+
+@contextmanager
+def claimed_and_reported(folder: RunFolder, command: str, resume: bool) -> Iterator[None]:
+    """However the run ends, `report.html` then says so."""
+    with ExitStack() as afterwards, folder.claimed(command, resume):
+        try:
+            yield
+        finally:
+            if folder.manifest:  # a failed warm start leaves none
+                afterwards.callback(leave_report, folder.path)
 
 
 def begin_run(config: Config, stage: Stage, folder: RunFolder, command: str, hashes: Mapping[str, str]) -> None:

@@ -1,5 +1,6 @@
 """`pawl gate`: is the candidate better than the incumbent, on rows that neither was trained on?"""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -155,6 +156,8 @@ async def entered(job: Job, contestants: Mapping[str, Contestant]) -> AsyncItera
         who: threads.on_passing_thread(partial(base.read_adapter, name)) for who, (base, name) in contestants.items()
     }
     rank = highest_rank(*adapters.values())
+    if any(base.sampling.engine != "builtin" for base, _ in contestants.values()):
+        await asyncio.to_thread(job.check_engine, rank, training=False)
     async with AsyncExitStack() as stack:
         stages: dict[int, Stage] = {}
         for base, _ in contestants.values():

@@ -9,11 +9,12 @@ from pathlib import Path
 from pawl import threads
 from pawl.errors import InputError
 from pawl.files import staged_folder
-from pawl.jobs.course import begin_run
+from pawl.jobs.course import begin_run, claimed_and_reported
 from pawl.jobs.export import write_merged
 from pawl.jobs.gate import Entrant, Evidence, examine, judge
 from pawl.jobs.job import ConfigSource, Job, Rewards, Rows, open_job
 from pawl.jobs.launch import on_first_rank
+from pawl.jobs.push import push_run
 from pawl.jobs.stage import Stage
 from pawl.jobs.train import Start, begun, prepare, resume_point, run_training
 from pawl.model.lora import Adapter, highest_rank
@@ -63,12 +64,14 @@ def improve(
             job.require_held_out_rows()
             job, folder = replace(job, followers=followers), RunFolder(job.config.run_dir)
             start = prepare(job)
-            with folder.claimed("improve", resume):
+            with claimed_and_reported(folder, "improve", resume):
                 if folder.manifest:
                     # The ledger shares out one error rate over one held-out set, so both stay as they were.
                     held_out = {name: job.splits.hashes()[name] for name in ("confirm", "suite")}
                     check_resume(folder, job.config, held_out, job.blueprint.base.revision, also_fixed=["gate.*"])
-                return threads.run(_improve(job, folder, start, rounds, patience or rounds))
+                result = threads.run(_improve(job, folder, start, rounds, patience or rounds))
+        push_run(job.config)
+        return result
 
     return on_first_rank(run)
 

@@ -18,6 +18,7 @@ from pawl.envs.env import World
 from pawl.episode import Row
 from pawl.errors import InputError
 from pawl.jobs.blueprint import Blueprint
+from pawl.jobs.engine_check import check_engine
 from pawl.jobs.exam import Exam, Measure, measures_for
 from pawl.jobs.frozen import FrozenModels
 from pawl.jobs.stage import Stage, open_spread_stage, open_stage
@@ -56,8 +57,7 @@ class Job:
     @asynccontextmanager
     async def staged(self, blueprint: Blueprint | None = None, rank: int | None = None) -> AsyncIterator[Stage]:
         """Load the job's model, or another in its place, with judges and environments ready to be called."""
-        scratch, rank = self.config.run_dir.parent / ".adapters", rank or self.config.lora.r
-        blueprint = blueprint or self.blueprint
+        blueprint, scratch, rank = blueprint or self.blueprint, self._scratch, rank or self.config.lora.r
         if self.followers:
             opening = open_spread_stage(blueprint, self.followers, self.config.train.shard_base, scratch, rank)
         else:
@@ -67,6 +67,14 @@ class Job:
                 yield stage
             finally:
                 await self.world.close()
+
+    @property
+    def _scratch(self) -> Path:
+        """Where vLLM is handed adapters."""
+        return self.config.run_dir.parent / ".adapters"
+
+    def check_engine(self, rank: int, *, training: bool) -> None:
+        check_engine(self.config, self.blueprint, self._scratch, self.splits.rows, rank or 1, training)
 
     def player(self, stage: Stage, slot: str) -> Player:
         """As in training."""

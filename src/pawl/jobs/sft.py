@@ -31,6 +31,7 @@ from pawl.model.lora import Adapter
 from pawl.ranks.calls import Followers
 from pawl.runs.checkpoints import Position
 from pawl.runs.folder import RunFolder
+from pawl.runs.report.page import leave_report
 from pawl.runs.resume import ResumePoint, check_resume, find_resume_point
 from pawl.runs.trackers import check_trackers, open_trackers
 from pawl.seeds import row_index
@@ -58,6 +59,7 @@ def sft(config: ConfigSource, *overrides: str, resume: bool = False) -> Result:
         warm_start = plan_warm_start(settings, blueprint, _splits(settings, blueprint))
         warm_start.folder.refuse_if_taken("sft", resume)
         threads.run(_alone(warm_start, blueprint, first_adapter(settings, blueprint), followers))
+        leave_report(warm_start.folder.path)
         return Result(warm_start.folder.path, warm_start.folder.adapter)
 
     return on_first_rank(run)

@@ -8,11 +8,12 @@ from pathlib import Path
 
 from pawl import threads
 from pawl.errors import InputError, RunError
-from pawl.jobs.course import Course, begin_run, first_adapter
+from pawl.jobs.course import Course, begin_run, claimed_and_reported, first_adapter
 from pawl.jobs.export import write_merged
 from pawl.jobs.gate import Entrant, examine, judge, leak_into
 from pawl.jobs.job import ConfigSource, Job, Rewards, Rows, open_job
 from pawl.jobs.launch import on_first_rank
+from pawl.jobs.push import check_push, push_run
 from pawl.jobs.sft import WarmStart, plan_warm_start
 from pawl.jobs.stage import Stage
 from pawl.jobs.trainer import Trainer
@@ -56,10 +57,11 @@ def train(
         with open_job(config, overrides, rewards, metrics, rows, eval_rows) as job:
             job, folder = replace(job, followers=followers), RunFolder(job.config.run_dir)
             start = prepare(job)
-            with folder.claimed("train", resume):
+            with claimed_and_reported(folder, "train", resume):
                 verdict = threads.run(_train_and_gate(job, folder, start, resume_point(job, folder, Position())))
                 if job.config.run.merge and (verdict is None or verdict.promoted) and not folder.model.exists():
                     write_merged(folder.adapter, folder.model, job.blueprint.base)
+        push_run(job.config)
         return Result(folder.path, folder.adapter, folder.model if folder.model.exists() else None, verdict)
 
     return on_first_rank(run)
@@ -90,7 +92,10 @@ def prepare(job: Job) -> Start:
     if config.model.adapter and (leak := leak_into(job.confirm, config.model.adapter)):
         log.warning("%s The scores of both models will flatter them.", leak)
     warm_start = plan_warm_start(config, job.blueprint, job.splits) if config.sft else None
-    return Start(first_adapter(config, job.blueprint), warm_start)
+    start = Start(first_adapter(config, job.blueprint), warm_start)
+    job.check_engine(highest_rank(start.first), training=True)
+    check_push(config)
+    return start
 
 
 def resume_point(job: Job, folder: RunFolder, beginning: Position) -> ResumePoint:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
 
 from pawl.episode import Tokens, Turn
 from pawl.model.trie import covering_rows, shared_length
@@ -21,7 +21,7 @@ class Example:
     def sampled_tokens(self) -> int:
         return sum(len(turn.sampled_ids) for turn in self.turns)
 
-    @property
+    @cached_property
     def sequences(self) -> list[Tokens]:
         """What the model is run on. A turn's last token is only ever a target."""
         return [turn.prompt_ids + turn.sampled_ids[:-1] for turn in self.turns]
@@ -78,17 +78,21 @@ def share_out(examples: Iterable[Example], count: int, shares_prefixes: bool) ->
 
 
 def _in_order(examples: Iterable[Example]) -> list[Example]:
-    return sorted(examples, key=lambda example: (example.turns[0].prompt_ids, example.turns[0].sampled_ids))
+    return sorted(examples, key=lambda example: (example.turns[0].prompt_ids, example.sequences))
 
 
 def _extend_trie(pack: Pack, examples: Sequence[Example]) -> Pack:
-    tokens, previous = pack.tokens, pack.examples[-1].sequences[0] if pack.examples else ()
+    """In sorted order, an example shares the most with the one before it."""
+    tokens, previous = pack.tokens, pack.examples[-1].sequences if pack.examples else []
     for example in examples:
-        sequences = example.sequences
-        for before, sequence in zip([previous, *sequences], sequences, strict=False):
-            tokens += len(sequence) - shared_length(before, sequence)
-        previous = sequences[0]
+        ordered = sorted([*previous, *example.sequences])
+        tokens += _trie_size(ordered) - _trie_size(sorted(previous))
+        previous = example.sequences
     return Pack((*pack.examples, *examples), tokens)
+
+
+def _trie_size(ordered: Sequence[Tokens]) -> int:
+    return sum(len(sequence) - shared_length(before, sequence) for before, sequence in pairwise([(), *ordered]))
 
 
 def _extend_padded(pack: Pack, examples: Sequence[Example]) -> Pack:

@@ -28,9 +28,11 @@ class SpreadSampler:
     def __init__(self, own: Sampler, followers: Followers, worker: Worker, device: torch.device) -> None:
         self._own, self._followers, self._worker, self._device = own, followers, worker, device
         self._conversations: dict[Hashable, int] = {}
+        self.replicas = followers.size
 
     async def sample(self, request: Request) -> Turn:
-        if not (rank := request.group % self._followers.size):
+        group = hash(request.prompt_ids) if request.group is None else request.group
+        if not (rank := group % self.replicas):
             return await self._own.sample(request)
         if request.conversation is not None:
             self._conversations[request.conversation] = rank

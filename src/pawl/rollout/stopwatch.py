@@ -11,7 +11,7 @@ from pawl.sampling.sampler import Request, Sampler
 
 class TimedSampler:
     def __init__(self, sampler: Sampler) -> None:
-        self._sampler = sampler
+        self._sampler, self.replicas = sampler, sampler.replicas
         self._state = 0, 0.0, 0.0
         """Requests under way, since when, and the busy seconds before that. One value, as other threads read it."""
 

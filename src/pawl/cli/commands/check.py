@@ -37,6 +37,8 @@ def _summary(findings: Findings) -> Parts:
         yield f"sft      {findings.sft_steps:,} steps on {findings.sft_rows:,} demonstrations"
     yield f"training {findings.steps:,} steps, {findings.trainable_parameters:,} parameters, {findings.path} path"
     yield f"memory   {memory}, in {findings.dtype} on {findings.device}"
+    for line in findings.vllm_commands:
+        yield f"server   {line}"
     if not gate["enabled"]:
         yield "gate     off"
         return
