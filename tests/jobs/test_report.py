@@ -116,6 +116,17 @@ def test_a_report_that_cannot_be_written_does_not_fail_the_run(tmp_path, caplog)
     assert "report.html could not be written" in caplog.text
 
 
+def test_a_warm_start_alone_keeps_its_report_out_of_the_way_of_a_later_run(tmp_path):
+    write_run(tmp_path / "sft", 2, command="sft")
+    assert pawl.report(tmp_path).path == tmp_path / "sft" / "report.html"
+    RunFolder(tmp_path).refuse_if_taken("train", resume=False)
+
+
+def test_a_fix_sets_the_names_of_settings_as_code(tmp_path):
+    path = pawl.report(write_run(tmp_path, 3, truncated_completions=8)).path
+    assert "Raise <code>sampling.max_completion_length</code>," in path.read_text()
+
+
 def test_a_warm_start_and_a_judge_s_calls_are_accounted_for(tmp_path):
     write_run(tmp_path, 4, **{"calls/judge": 300})
     write_lines(tmp_path / "sft" / "metrics.jsonl", [{"step": n, "loss": 1 / n, "step_seconds": 2} for n in (1, 2)])

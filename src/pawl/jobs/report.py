@@ -20,10 +20,10 @@ def report(*runs: str | Path, output: str | Path | None = None) -> Report:
     folders = list({(path := Path(run).expanduser()).resolve(): path for run in runs}.values())
     if not folders:
         raise InputError("Name at least one run folder.")
-    path = Path(output or (folders[0] / FILE if len(folders) == 1 else "comparison.html")).expanduser()
+    read = [read_run(folder) for folder in folders]
+    path = Path(output or (read[0].path / FILE if len(read) == 1 else "comparison.html")).expanduser()
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():  # so that a slip cannot replace a log
         raise InputError("The report is one HTML file. Give a file name that ends in .html.", str(path))
-    read = [read_run(folder) for folder in folders]
     try:
         return Report(path.absolute(), write_page(read, path))
     except OSError as error:

@@ -68,6 +68,10 @@ def test_entropy_may_fall_while_the_reward_rises(diagnosed):
     assert not diagnosed(entropy=lambda done: 1 if done < 0.5 else 0.01)
 
 
+def test_a_flat_reward_is_no_fault_once_the_gate_has_promoted(diagnosed):
+    assert not diagnosed(verdict=verdict_of(30, 70), **FLAT)
+
+
 def test_the_watch_rows_tell_gaming_from_gains_that_do_not_carry_over(diagnosed):
     assert list(diagnosed(looks=[(0.3, 0.6), (0.9, 0.2)])) == ["The reward may be gamed"]
     assert list(diagnosed(looks=[(0.3, 0.6), (0.3, 0.6)])) == ["Gains do not reach held-out prompts"]

@@ -26,11 +26,12 @@ class Chart:
     """Where steps share a point, it is their largest value and not their mean."""
     hides_zero: bool = False
     least_curves: int = 1
+    is_noisy: bool = True
     has_own_steps: bool = False
 
 
-_REWARD = Chart("learning", "Reward", "Training answers are sampled; held-out ones use the gate's decoding.", {})
-_METRICS = Chart("learning", "Held-out metrics", "Not trained on. They should rise with the reward.", {})
+_REWARD = Chart("learning", "Reward", "Training answers are sampled; held-out ones decode as the gate does.", {})
+_METRICS = Chart("learning", "Held-out metrics", "On prompts that were not trained on.", {})
 _WARM_START = Chart("learning", "Warm start", "The supervised loss, by its own steps.", {}, has_own_steps=True)
 _CHARTS = (
     Chart("learning", "Each reward", "Before weighting.", {"reward/": ""}, least_curves=2),
@@ -57,11 +58,11 @@ _CHARTS = (
         hides_zero=True,
     ),
     Chart("health", "KL", "From the starting policy.", {"kl": "KL"}),
-    Chart("health", "Learning rate", "As scheduled.", {"learning_rate": "rate"}),
+    Chart("health", "Learning rate", "As scheduled.", {"learning_rate": "rate"}, is_noisy=False),
     Chart(
         "time",
         "Seconds per step",
-        "Sampling includes scoring.",
+        "Sampling is the wait for scored answers.",
         {"sample_seconds": "sampling", "train_seconds": "training", "sync_seconds": "sync"},
     ),
     Chart(

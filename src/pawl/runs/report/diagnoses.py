@@ -14,6 +14,8 @@ from pawl.verdict.record import Verdict
 MIN_STEPS = 20
 """With fewer, no trend is judged."""
 
+_FLAT, _COLLAPSED = "The reward is flat", "Entropy has collapsed"
+
 
 @dataclass(frozen=True)
 class Diagnosis:
@@ -54,6 +56,8 @@ class Curve:
 def diagnose(steps: Sequence[Step], watch: Sequence[Step] = (), verdict: Verdict | None = None) -> list[Diagnosis]:
     """The serious ones come first."""
     found = [*_signal(steps), *_held_out(steps, watch, verdict), *_answers(steps), *_numerics(steps), *_speed(steps)]
+    if verdict and verdict.promoted:  # it did learn, though the mean reward may hide that, as a ranking's does
+        found = [diagnosis for diagnosis in found if diagnosis.title not in (_FLAT, _COLLAPSED)]
     return sorted(found, key=lambda diagnosis: not diagnosis.is_serious)
 
 
@@ -92,7 +96,7 @@ def _signal(steps: Sequence[Step]) -> Iterator[Diagnosis]:
         )
     elif reward.is_long and not reward.has_risen():
         yield Diagnosis(
-            "The reward is flat",
+            _FLAT,
             f"It averaged {reward.start:.3f} at the start and {reward.end:.3f} at the end, no rise beyond its noise.",
             "Check in the rollouts that better answers earn more, and run `pawl audit`. Then raise "
             "train.learning_rate, or train for longer. A ranking judge's mean is always flat: go by held-out scores.",
@@ -163,7 +167,7 @@ def _answers(steps: Sequence[Step]) -> Iterator[Diagnosis]:
     moved = f"It went from {entropy.start:.3f} to {entropy.end:.3f} nats a token"
     if entropy.is_long and entropy.end < min(entropy.start / 5, 0.1) and not Curve(steps, "reward").has_risen():
         fix = "Lower train.learning_rate, set train.beta, or raise sampling.temperature."
-        yield Diagnosis("Entropy has collapsed", f"{moved} with no gain, so the model no longer explores.", fix, True)
+        yield Diagnosis(_COLLAPSED, f"{moved} with no gain, so the model no longer explores.", fix, True)
     if entropy.end > max(2 * entropy.start, entropy.start + 1):
         fix = "Read the latest rollouts. If they are garbled, go back to a checkpoint and lower train.learning_rate."
         yield Diagnosis("Entropy is climbing", f"{moved}.", fix, True)

@@ -43,7 +43,7 @@ class Findings:
 def leave_report(folder: Path) -> None:
     """Write the report of a run that is ending. A fault here must not hide how the run ended, so it only warns."""
     try:
-        write_page([read_run(folder)], folder / FILE)
+        write_page([run := read_run(folder)], run.path / FILE)
     except Exception as error:
         log.warning("%s could not be written (%s: %s).", FILE, type(error).__name__, error)
 
@@ -106,7 +106,7 @@ def _differences(runs: Sequence[Run]) -> dict[str, list[str]]:
 def _with_code(sentence: str) -> Markup:
     """Set commands, which are in backticks, and the names of settings apart from the prose."""
     pattern = r"`([^`]+)`|\b((?:model|sampling|train|gate|run)\.[a-z_]+)"
-    return Markup(re.sub(pattern, r"<code>\1\2</code>", escape(sentence)))
+    return Markup(re.sub(pattern, r"<code>\1\2</code>", str(escape(sentence))))
 
 
 @cache

@@ -70,7 +70,10 @@ class Run:
 
 
 def read_run(path: Path) -> Run:
+    """After `pawl sft` alone, the run is the one in `sft/`."""
     if not (path / "run.json").is_file():
+        if (path / "sft" / "run.json").is_file():
+            return read_run(path / "sft")
         raise InputError(_not_a_run(path), str(path))
     damage: list[str] = []
     # A second read, of a file known to be sound, lets the refusal of a newer format through.

@@ -84,10 +84,12 @@ def costs(run: Run) -> Costs:
     warm_start = sum(step.get("step_seconds") or 0 for step in run.warm_start)
     seconds = {
         "Warm start": warm_start,
-        "Sampling and scoring": sums["sample_seconds"],
+        "Waiting for scored answers" if run.setting("train.max_staleness") else "Sampling and scoring": sums[
+            "sample_seconds"
+        ],
         "Training": sums["train_seconds"],
         "Sending the adapter": sums["sync_seconds"],
-        "Loading, held-out scoring, saving, pauses": (elapsed(run) or 0) - sums["step_seconds"] - warm_start,
+        "Start-up, held-out rows, saving": (elapsed(run) or 0) - sums["step_seconds"] - warm_start,
     }
     memory = max((step.get("peak_memory_gb") or 0 for step in steps), default=0)
     totals = {

@@ -46,7 +46,7 @@ function answerBrowser({ pairs, counts }) {
   const tally = kinds.map((kind) => `${whole(counts[kind])} ${CHANGES[kind].toLowerCase()}`).join(", ");
   const sample = pairs.length < total ? ` This page has a sample of ${whole(pairs.length)}, with some of each kind.` : "";
   return [
-    paragraph("muted small", `${whole(total)} held-out prompts: ${tally}. The largest changes come first.${sample}`),
+    paragraph("lead", `${whole(total)} held-out prompts: ${tally}. The largest changes come first.${sample}`),
     controls({ Change: change, Type: type, Search: search }, () => show()),
     list,
   ];

@@ -2,6 +2,7 @@
 // The curves, drawn by plotly.js. One run's curves differ in colour; with several runs, colour stands for the run.
 
 const DASHES = [["solid", ""], ["dash", "dashed"], ["dot", "dotted"], ["dashdot", "dashed"]];
+const SYMBOLS = [["diamond", "◆"], ["square", "■"], ["triangle-up", "▲"], ["star", "★"]];
 const SMOOTH_FROM = 30;
 
 const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
@@ -17,20 +18,23 @@ function styledCurves(chart, runs) {
     const isAlone = runs.length === 1;
     const runName = runs[curve.run].name;
     const [dash, key] = DASHES[isAlone ? 0 : place % DASHES.length];
+    const [symbol, glyph] = SYMBOLS[isAlone ? 0 : place % SYMBOLS.length];
     return {
       ...curve,
       name: isAlone ? label : labels.length > 1 || curve.kind === "gate" ? `${runName}: ${label}` : runName,
       colour: `series-${(isAlone ? place : curve.run) % 8}`,
       dash,
+      symbol,
+      glyph: curve.kind === "gate" && glyph,
       key: curve.kind === "gate" ? "gate" : key,
-      isSmoothed: chart.section === "learning" && curve.kind === "steps" && curve.x.length >= SMOOTH_FROM,
+      isSmoothed: chart.is_noisy && curve.kind === "steps" && curve.x.length >= SMOOTH_FROM,
     };
   });
 }
 
 /** A centred mean, which does not lag behind the curve. */
 function smoothed(values) {
-  const reach = Math.ceil(values.length / 30);
+  const reach = 1 + Math.ceil(values.length / 30);
   const near = (at) => values.slice(Math.max(0, at - reach), at + reach + 1).filter((value) => value !== null);
   return values.map((_, at) => mean(near(at)));
 }
@@ -46,14 +50,14 @@ function traces(curve) {
     mode: isGate ? "markers" : isSparse || curve.y.includes(null) ? "lines+markers" : "lines",
     line: { color, width: 1.7, dash: curve.dash },
     marker: isGate
-      ? { color, size: 11, symbol: "diamond", line: { color: themed("card"), width: 1.5 } }
+      ? { color, size: 11, symbol: curve.symbol, line: { color: themed("card"), width: 1.5 } }
       : { color, size: isSparse ? 6 : 3 },
     cliponaxis: false,
   };
   if (!curve.isSmoothed) return [trace];
   return [
     { ...trace, opacity: 0.25, line: { color, width: 1 } },
-    { ...trace, y: smoothed(curve.y), mode: "lines", line: { ...trace.line, width: 2.2 }, hoverinfo: "skip" },
+    { ...trace, y: smoothed(curve.y), mode: "lines", line: { ...trace.line, width: 2 }, hoverinfo: "skip" },
   ];
 }
 
@@ -62,7 +66,7 @@ function layout(chart, runs) {
   const lastStep = Math.max(...chart.curves.map((curve) => curve.x.at(-1)));
   const roundStarts = runs.length === 1 && !chart.has_own_steps ? runs[0].roundStarts : [];
   return {
-    margin: { l: 8, r: 8, t: 12, b: 26 },
+    margin: { l: 8, r: 8, t: 12, b: 26, pad: 4 },
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
     font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: themed("muted") },
@@ -70,7 +74,18 @@ function layout(chart, runs) {
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // a finger has to be able to scroll
     hovermode: "x unified",
     hoverlabel: { bgcolor: themed("card"), bordercolor: themed("line"), font: { color: themed("text") }, namelength: -1 },
-    xaxis: { ...axis, showgrid: false, tickformat: ",d", hoverformat: ",d", spikethickness: 1, ...(lastStep < 8 && { dtick: 1 }) },
+    xaxis: {
+      ...axis,
+      showgrid: false,
+      nticks: 8,
+      tickformat: ",d",
+      tickprefix: "step ",
+      showtickprefix: "first",
+      tickangle: 0,
+      hoverformat: ",d",
+      spikethickness: 1,
+      ...(lastStep < 8 && { dtick: 1 }),
+    },
     yaxis: {
       ...axis,
       nticks: 6,
@@ -91,7 +106,6 @@ function caption(chart, curves) {
   return [
     chart.caption,
     width > 1 && `A point is the ${chart.shows_peaks ? "peak" : "mean"} of up to ${whole(width)} steps.`,
-    curves.some((curve) => curve.isSmoothed) && "Bold lines are smoothed.",
     chart.left_out > 0 && `${whole(chart.left_out)} more curves are left out.`,
   ].filter(Boolean).join(" ");
 }
@@ -105,7 +119,7 @@ function addChart(chart, runs) {
     return Plotly.react(plot, shown, layout(chart, runs), { displayModeBar: false, responsive: true, showTips: false });
   };
   const switches = curves.map((curve) => {
-    const key = element("i", { className: `key ${curve.key}`, style: `color: var(--${curve.colour})` });
+    const key = element("i", { className: `key ${curve.key}`, style: `color: var(--${curve.colour})` }, curve.glyph);
     const button = element("button", { className: "link", ariaPressed: true }, key, curve.name);
     button.onclick = () => {
       curve.isHidden = !curve.isHidden;
@@ -114,7 +128,7 @@ function addChart(chart, runs) {
     };
     return button;
   });
-  const needsLegend = curves.length > 1 || runs.length > 1 || chart.section === "learning";
+  const needsLegend = curves.length > 1 || runs.length > 1 || chart.hides_zero || chart.section === "learning";
   const heading = element("figcaption", {}, element("h3", {}, chart.title), paragraph("", caption(chart, curves)));
   const card = element("figure", { className: "card" }, heading, plot, needsLegend && div("legend", switches));
   document.querySelector(`#${chart.section} .charts`).append(card);

@@ -43,7 +43,7 @@ function episodeCard(episode) {
     div(
       "heading",
       element("b", {}, episode.reward === null ? "unscored" : `reward ${figure(episode.reward)}`),
-      episode.advantage !== null && span(`last badge ${tone(episode.advantage)}`, `advantage ${signed(episode.advantage)}`),
+      episode.advantage !== null && span(`last advantage ${tone(episode.advantage)}`, `advantage ${signed(episode.advantage)}`),
     ),
     div("role", facts.filter(Boolean).join(" · ")),
     messages,
@@ -153,7 +153,7 @@ function rolloutBrowser({ groups, total }) {
       : `All ${whole(total)} groups.`;
   const inputs = { Step: step, Type: type, Groups: kind, "Mean reward from": least, to: most, Order: order, Search: search };
   return [
-    paragraph("muted small", `${coverage} Training moves towards the answers with a positive advantage.`),
+    paragraph("lead", `${coverage} Training moves towards the answers with a positive advantage.`),
     controls(inputs, show),
     list,
     detail,
