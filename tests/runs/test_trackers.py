@@ -11,10 +11,12 @@ from pathlib import Path
 import psutil
 import pytest
 
+import pawl
 from pawl.config.load import load_config
 from pawl.errors import InputError
 from pawl.runs import trackers
 from pawl.runs.trackers import check_trackers, open_trackers
+from tests.projects import lines
 
 HOSTILE = "![x](pixel.png)\n\n<img src=pixel.png>\r```\n| a | b |\n# title \ud800"
 VERDICT = {
@@ -170,6 +172,20 @@ def test_tensorboard_shows_completions_as_a_table_of_plain_text(events):
     assert "![x](pixel.png)\n\n<img src=pixel.png>" in html.unescape(page)
 
 
+def test_a_real_run_reaches_both_trackers(project, monkeypatch):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    monkeypatch.setattr(trackers, "PATIENCE", 300)
+    result = pawl.train(project, "train.max_steps=2", "run.merge=false", "run.report_to=[wandb, tensorboard]")
+    rewards = [line["reward"] for line in lines(result.run_dir / "metrics.jsonl")]
+    wandb = WandbRun(next(result.run_dir.glob("wandb/offline-run-*")))
+    events = EventAccumulator(str(result.run_dir / "tensorboard" / "config")).Reload()
+    assert [line["reward"] for line in wandb.values("history", "item") if "reward" in line] == rewards
+    assert [event.value for event in events.Scalars("reward")] == pytest.approx(rewards)
+    assert result.verdict.verdict in [update.get("gate/verdict") for update in wandb.values("summary", "update")]
+    assert "completions" in events.Tags()["tensors"]
+
+
 @pytest.mark.parametrize(
     ("library", "warning"),
     [
@@ -210,8 +226,8 @@ def test_a_missing_package_is_bad_input_even_beside_a_folder_of_its_name(tmp_pat
 
 
 def test_without_trackers_nothing_is_read_or_written(tmp_path):
-    lines = iter([{"step": 1}])
+    unread = iter([{"step": 1}])
     with open_trackers(config_for(), tmp_path) as none:
-        none.append("rollouts", lines)
+        none.append("rollouts", unread)
         none.verdict(VERDICT)
-    assert list(lines) and not list(tmp_path.iterdir())
+    assert list(unread) and not list(tmp_path.iterdir())

@@ -62,7 +62,7 @@ def rollout_lines(total, text="An answer.", **changes):
                 line = {"step": step, "group": 2 * step + group, "row": {"kind": kind}, "place": f"rows.jsonl:{step}"}
                 line |= {"task": None, "rewards": {"judge": reward}, "reward": reward, "trained": not group}
                 line |= {"advantage": 0.0 if group else reward - 0.375, "policy_version": step - 1}
-                line |= {"stop_reason": "eos", "completion_tokens": 5, "notes": {"judge/reasons": f"Reason {member}."}}
+                line |= {"stop_reason": "eos", "completion_tokens": 5, "notes": {"judge/reasons": f"Scored {reward}."}}
                 yield line | talk(f"A {kind} question for step {step}.", text) | changes
 
 

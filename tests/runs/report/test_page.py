@@ -58,7 +58,9 @@ def chart(page, title):
 
 
 def drawn(page, title):
-    return chart(page, title).locator(".plot").evaluate("plot => plot.data.map(({name, x, y}) => ({name, x, y}))")
+    """The curves that plotly holds, without their running means."""
+    traces = chart(page, title).locator(".plot").evaluate("plot => plot.data")
+    return [trace for trace in traces if trace.get("hoverinfo") != "skip"]
 
 
 def test_a_real_run_shows_its_verdict_its_curves_and_its_rollouts(opened, trained):
@@ -79,10 +81,13 @@ def test_a_real_run_shows_its_verdict_its_curves_and_its_rollouts(opened, traine
         page.keyboard.press("ArrowDown")
         second = sorted({line["group"] for line in rollouts if line["step"] == 2})[1]
         group = sorted((line for line in rollouts if line["group"] == second), key=lambda line: -line["reward"])
-        assert page.locator(".group .episode pre").all_text_contents() == [
-            line["messages"][-1]["content"] or "(empty)" for line in group
-        ]
+        answers = {line["messages"][-1]["content"] or "(empty)" for line in group}
+        assert set(page.locator(".group .episode .trained pre").all_text_contents()) == answers
         expect(page.locator(".group .episode").first).to_contain_text(f"{group[0]['advantage']:.3f}")
+
+        pairs = lines(trained.run_dir / "answers.jsonl")
+        better = sum(pair["after"]["score"] > pair["before"]["score"] for pair in pairs)
+        expect(page.locator("#answers")).to_contain_text(f"{len(pairs)} held-out prompts: {better} better")
 
 
 def test_groups_and_answers_can_be_filtered_on_a_phone_in_the_dark(opened, tmp_path):
@@ -95,7 +100,7 @@ def test_groups_and_answers_can_be_filtered_on_a_phone_in_the_dark(opened, tmp_p
         page.select_option("#rollouts [name=type]", "math")
         expect(rows).to_have_count(5)
         expect(page.locator(".group .trained")).to_have_count(4)
-        expect(page.locator(".group .episode").first).to_contain_text("Reason 3.")
+        expect(page.locator(".group .episode").first).to_contain_text("Scored 0.75.")
         page.fill("[name=least]", "0.9")
         expect(page.locator(".groups")).to_have_text("No group matches.")
         page.select_option("#rollouts [name=type]", "")
@@ -103,6 +108,7 @@ def test_groups_and_answers_can_be_filtered_on_a_phone_in_the_dark(opened, tmp_p
         page.fill("#rollouts [name=search]", "STEP 2")
         expect(rows).to_have_text([re.compile("A code question for step 2")])
         expect(page.locator(".group .trained")).to_have_count(0)
+        expect(page.locator(".group .episode")).to_have_text([re.compile("4 alike")])
 
         expect(page.locator("#answers")).to_contain_text("5 better, 1 worse, 1 same score, 1 unscored")
         page.click("#answers .more")

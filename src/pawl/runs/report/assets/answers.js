@@ -15,7 +15,7 @@ function pairCard(pair) {
   return div(
     "card pair",
     div("heading", span(`badge ${pair.change}`, change), pair.type && span("badge", pair.type), span("muted", pair.place)),
-    pair.opening.map((message) => messageBlock(message)),
+    openingBlocks(pair.opening),
     div("sides", side("Before", pair.before), side("After", pair.after)),
   );
 }

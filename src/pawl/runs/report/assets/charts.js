@@ -56,7 +56,7 @@ function traces(curve) {
   };
   if (!curve.isSmoothed) return [trace];
   return [
-    { ...trace, opacity: 0.25, line: { color, width: 1 } },
+    { ...trace, opacity: 0.3, line: { color, width: 1 } },
     { ...trace, y: smoothed(curve.y), mode: "lines", line: { ...trace.line, width: 2 }, hoverinfo: "skip" },
   ];
 }
@@ -130,7 +130,7 @@ function addChart(chart, runs) {
   });
   const needsLegend = curves.length > 1 || runs.length > 1 || chart.hides_zero || chart.section === "learning";
   const heading = element("figcaption", {}, element("h3", {}, chart.title), paragraph("", caption(chart, curves)));
-  const card = element("figure", { className: "card" }, heading, plot, needsLegend && div("legend", switches));
+  const card = element("figure", { className: "card" }, heading, plot, div("legend", needsLegend && switches));
   document.querySelector(`#${chart.section} .charts`).append(card);
   return draw;
 }

@@ -41,9 +41,20 @@ function mentions(messages, search) {
 
 function messageBlock(message, label = message.role, className = "") {
   const text = element("pre", { className: message.text ? "" : "muted" }, message.text || "(empty)");
-  if (message.role !== "system") return div(`message ${className}`, label && div("role", label), text);
-  const summary = element("summary", { className: "role" }, `system: ${message.text.slice(0, 200)}`);
-  return element("details", { className: "message" }, summary, text);
+  return div(`message ${className}`, label && div("role", label), text);
+}
+
+function folded(summary, ...content) {
+  return element("details", { className: "message" }, element("summary", { className: "role" }, summary), ...content);
+}
+
+/** The system message and the examples in a prompt are much the same on every row, so only its last message is open. */
+function openingBlocks(messages) {
+  const blocks = messages.map((message) => messageBlock(message));
+  const earlier = blocks.slice(0, -1);
+  if (!earlier.length) return blocks;
+  const summary = earlier.length > 1 ? `${earlier.length} earlier messages` : `${messages[0].role}: ${messages[0].text}`;
+  return [folded(summary.slice(0, 200), ...earlier), blocks.at(-1)];
 }
 
 function entries(pairs) {

@@ -23,6 +23,12 @@ function byReward(a, b) {
 const scores = (group) => group.episodes.map((episode) => episode.reward).filter((reward) => reward !== null);
 const allMessages = (group) => [...group.opening, ...group.episodes.flatMap((episode) => episode.messages)];
 
+/** Episodes that are alike in every way share a card. */
+function withCounts(episodes) {
+  const keys = episodes.map((episode) => JSON.stringify(episode));
+  return distinct(keys).map((key) => ({ ...JSON.parse(key), count: keys.filter((other) => other === key).length }));
+}
+
 function episodeCard(episode) {
   let turn = 0;
   const messages = episode.messages.map((message) => {
@@ -45,7 +51,7 @@ function episodeCard(episode) {
       element("b", {}, episode.reward === null ? "unscored" : `reward ${figure(episode.reward)}`),
       episode.advantage !== null && span(`last advantage ${tone(episode.advantage)}`, `advantage ${signed(episode.advantage)}`),
     ),
-    div("role", facts.filter(Boolean).join(" · ")),
+    div("role", episode.count > 1 && span("badge", `${episode.count} alike`), " ", facts.filter(Boolean).join(" · ")),
     messages,
     entries(episode.notes),
   );
@@ -61,9 +67,9 @@ function groupView(group) {
       KINDS.Tied(group) && span("badge inconclusive", "tied"),
       span("muted", group.place),
     ),
-    ...group.opening.map((message) => messageBlock(message)),
-    element("details", { className: "message" }, element("summary", { className: "role" }, "row"), entries(group.row)),
-    div("sides", group.episodes.map(episodeCard)),
+    ...openingBlocks(group.opening),
+    folded("the row's columns", entries(group.row)),
+    div("sides", withCounts(group.episodes).map(episodeCard)),
   ];
 }
 
