@@ -3,7 +3,7 @@
 import pytest
 from transformers import AutoTokenizer
 
-from benchmarks import sides
+from benchmarks import overlap, sides
 from benchmarks.random_model import write_random_model
 from benchmarks.workloads import WORKLOADS, rows
 
@@ -33,3 +33,11 @@ def test_each_side_takes_its_steps(model, side, monkeypatch):
     ticks, data = [], rows(WORKLOADS["short"], 2, AutoTokenizer.from_pretrained(model))
     getattr(sides, f"with_{side}")(model, WORKLOADS["short"], data, 2, 8, lambda: ticks.append(1))
     assert len(ticks) == 2
+
+
+def test_the_overlap_benchmark_has_every_answer_graded_and_trained_on(model):
+    lines = overlap.train(model, judge := overlap.SlowJudge(), steps=3, staleness=2)
+    judge.shutdown()
+    assert [(line["unscored"], line["tied_groups"], line["max_staleness"]) for line in lines] == [
+        (0, 0, age) for age in range(3)
+    ]

@@ -10,13 +10,19 @@ from pawl.errors import InputError, PawlError, RunError
 from pawl.version import __version__
 
 if TYPE_CHECKING:
+    from pawl.jobs.audit import audit
     from pawl.jobs.check import check
+    from pawl.jobs.convert import convert
     from pawl.jobs.eval import eval
     from pawl.jobs.export import export
     from pawl.jobs.gate import gate
     from pawl.jobs.improve import improve
     from pawl.jobs.init import init
+    from pawl.jobs.report import report
     from pawl.jobs.sample import sample
+    from pawl.jobs.schema import schema
+    from pawl.jobs.serve import serve
+    from pawl.jobs.sft import sft
     from pawl.jobs.train import train
     from pawl.rewards.decorator import reward
 
@@ -36,6 +42,7 @@ __all__ = [
     "report",
     "reward",
     "sample",
+    "schema",
     "serve",
     "sft",
     "train",

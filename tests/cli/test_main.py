@@ -9,6 +9,7 @@ import pytest
 from rich.console import Console
 from typer.testing import CliRunner
 
+import pawl
 from pawl.cli.live import Reporter
 from pawl.cli.main import app
 from pawl.jobs.progress import Progress
@@ -118,3 +119,11 @@ def test_the_live_view_shows_progress_trend_held_out_score_and_answers(trained):
         reporter.emit(logging.makeLogRecord({"progress": progress}))
     screen = console.file.getvalue()
     assert all(part in screen for part in ("8/8", "1:15 left", "▁", "█", "accuracy 0.5", "q -> \\x1b]0;[bold]a"))
+
+
+def test_every_command_is_a_function_and_the_shell_can_complete_it():
+    assert {command.name for command in app.registered_commands} <= set(pawl.__all__)
+    asking = {"_PAWL_COMPLETE": "complete_bash", "COMP_WORDS": "pawl tr", "COMP_CWORD": "1"}
+    completed = subprocess.run([sys.executable, "-m", "pawl"], env=os.environ | asking, capture_output=True, text=True)
+    assert completed.stdout.split() == ["train"]
+    assert run("--version").stdout == f"pawl {pawl.__version__}\n"

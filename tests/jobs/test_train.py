@@ -292,3 +292,17 @@ def test_a_run_on_the_gpu_learns_and_agrees_with_its_sampler(project, tmp_path, 
     run = pawl.train(project, *settings, "train.max_steps=16", "sampling.top_p=0.95")
     assert manifest(run.run_dir)["model"]["path"] == ("fast" if architecture in tiny.FAST else "plain")
     assert run.verdict.promoted
+
+
+def test_training_begins_with_an_audit_that_warns_and_changes_nothing(project, caplog):
+    settings = (*GATE_OFF, "train.max_steps=2", "rewards=[{use: length, min: 200, unit: characters}]")
+    audited = pawl.train(project, *settings, "train.audit=true")
+    assert "Run `pawl audit`" in caplog.text
+    assert not json.loads((audited.run_dir / "audit.json").read_text())["passed"]
+    assert outcome(audited.run_dir) == outcome(pawl.train(project, *settings, "run.name=plain").run_dir)
+
+
+def test_a_run_leaves_its_report_and_both_models_answers(trained):
+    answers = lines(trained.run_dir / "answers.jsonl")
+    assert fmean(line["after"]["score"] for line in answers) == pytest.approx(trained.verdict.metrics["reward"].after)
+    assert trained.verdict.verdict in (trained.run_dir / "report.html").read_text()

@@ -2,14 +2,17 @@
 
 import importlib
 import io
-import pkgutil
 import sys
 from typing import Annotated
 
 import typer
 
 import pawl
-from pawl.cli import commands
+
+COMMANDS = (
+    *("init", "check", "audit", "sft", "train", "eval", "gate", "improve"),
+    *("sample", "export", "report", "serve", "convert", "schema"),
+)
 
 app = typer.Typer(
     help="Fine-tune a language model with GRPO + LoRA, and keep it only if held-out evidence says it is better.",
@@ -17,8 +20,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in pkgutil.iter_modules(commands.__path__):
-    app.command(module.name)(importlib.import_module(f"{commands.__name__}.{module.name}").command)
+for name in COMMANDS:
+    app.command(name)(importlib.import_module(f"pawl.cli.commands.{name}").command)
 
 
 def _show_version(asked: bool) -> None:

@@ -9,6 +9,9 @@ from pathlib import Path
 from pawl import examples
 from pawl.errors import InputError, did_you_mean
 from pawl.files import write_text
+from pawl.jobs.schema import schema
+
+_SCHEMA = ".config.schema.json"
 
 EXAMPLES = sorted(module.name.replace("_", "-") for module in pkgutil.iter_modules(examples.__path__) if module.ispkg)
 
@@ -27,6 +30,8 @@ def init(example: str, directory: str | Path) -> Path:
     }
     for name, rows in package.data().items():
         contents[name] = "".join(json.dumps(row) + "\n" for row in rows)
+    contents[_SCHEMA] = json.dumps(schema(), indent=2) + "\n"
+    contents["config.yaml"] = f"# yaml-language-server: $schema={_SCHEMA}\n{contents['config.yaml']}"
     if taken := [name for name in contents if (directory / name).exists()]:
         raise InputError(f"There is a {taken[0]} here already. Name a new folder.", str(directory))
     try:

@@ -38,6 +38,10 @@ Rewards = Sequence[Function | Mapping[str, Any] | str] | None
 Rows = Iterable[Any] | None
 
 _CENTERING_ALTERNATIVES = 8
+_MESSAGES_WITHOUT_TEMPLATE = (
+    "The prompts are lists of messages, and model.chat_template is none, so they are written as plain lines. "
+    "TRL would apply the model's template to them: for that, set model.chat_template: auto."
+)
 
 
 @dataclass(frozen=True)
@@ -119,6 +123,8 @@ def open_job(
         world, splits = open_world(config, sources, frozen.open_chat)
         scorer.check([*splits.train, *splits.watch, *splits.confirm])
         splits = _usable(splits, blueprint.prompter)
+        if config.model.chat_template == "none" and not splits.train[0].is_text:
+            log.warning(_MESSAGES_WITHOUT_TEMPLATE)
         train = config.train
         steps = train.max_steps or math.ceil(train.num_train_epochs * len(splits.train) / train.prompts_per_step)
 

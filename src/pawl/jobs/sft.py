@@ -135,8 +135,9 @@ def plan_warm_start(config: Config, blueprint: Blueprint, splits: Splits | None)
 
 
 def _not_held_out(demonstrations: list[Demonstration], splits: Splits) -> list[Demonstration]:
-    rows = splits.rows[len(splits.train) :]
-    held_out = {prompt_key(replace(row, identity=None)) for row in rows if row.has_prompt}
+    """An opening that training rows have too, as in a guessing game, gives nothing away."""
+    keys = [prompt_key(replace(row, identity=None)) for row in splits.rows]
+    held_out = set(keys[len(splits.train) :]) - set(keys[: len(splits.train)])
     kept = [one for one in demonstrations if prompt_key(one.row) not in held_out]
     if not kept:
         raise InputError("Every demonstration has the prompt of a held-out row. Hold out other rows.", "sft.data")

@@ -1,5 +1,6 @@
 """`pawl train`: the warm start if there is one, then GRPO, the gate and the merge."""
 
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,12 +9,14 @@ from pathlib import Path
 
 from pawl import threads
 from pawl.errors import InputError, RunError
+from pawl.files import write_text
 from pawl.jobs.course import Course, begin_run, claimed_and_reported, first_adapter
 from pawl.jobs.export import write_merged
 from pawl.jobs.gate import Entrant, examine, judge, leak_into
 from pawl.jobs.job import ConfigSource, Job, Rewards, Rows, open_job
 from pawl.jobs.launch import on_first_rank
 from pawl.jobs.push import check_push, push_run
+from pawl.jobs.quick_audit import quick_audit
 from pawl.jobs.sft import WarmStart, plan_warm_start
 from pawl.jobs.stage import Stage
 from pawl.jobs.trainer import Trainer
@@ -125,6 +128,10 @@ async def run_training(
         f" and {len(splits.watch):,} to watch" if splits.watch else "",
     )
     course = await stage.worker(Course, config, config.train, job.total_steps, stage, folder, trackers, start, point)
+    if point.position == Position():
+        await stage.sampler.update("audited", start)
+        if findings := await quick_audit(job, stage, "audited"):
+            write_text(folder.audit, json.dumps(findings, indent=2) + "\n")
     await Trainer(job, stage, course, start).run()
     if course.position.stopped:
         log.warning("Stopped early, after step %d. %s", course.position.step, course.position.stopped)

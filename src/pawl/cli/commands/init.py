@@ -1,9 +1,7 @@
 """`pawl init`."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -12,12 +10,11 @@ from pawl.cli.arguments import Json
 from pawl.cli.results import Parts, quoted
 from pawl.cli.terminal import terminal
 
-if TYPE_CHECKING:
-    pass
-
 
 def command(
-    example: Annotated[str, typer.Argument(metavar="EXAMPLE", help="An unknown name lists those that there are.")],
+    example: Annotated[
+        str, typer.Argument(metavar="EXAMPLE", help="tickets, judge-loop, dialogue, tools or env-server.")
+    ],
     directory: Annotated[Path, typer.Argument(metavar="DIR")],
     json: Json = False,
 ) -> None:
@@ -29,4 +26,6 @@ def command(
 
 def _summary(config: Path) -> Parts:
     yield f"Wrote {config} and the files beside it. Next:"
+    if (server := config.with_name("server.py")).exists():
+        yield f"  python {quoted(server)}    # and leave it running"
     yield from (f"  pawl {command} {quoted(config)}" for command in ("check", "train"))
