@@ -116,7 +116,9 @@ class Vault(MCPEnvironment):
         return self._paid(super().step(action, **options))
 
     async def step_async(self, action, **options):
-        return await asyncio.to_thread(self.step, action)
+        if hasattr(MCPEnvironment, "_async_handle_call_tool"):
+            return self._paid(await super().step_async(action, **options))
+        return await asyncio.to_thread(self.step, action)  # early releases have no asynchronous path
 
     def _paid(self, observation):
         if self.entered is not None:

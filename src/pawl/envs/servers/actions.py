@@ -41,7 +41,11 @@ async def list_tools(session: Session) -> Tools:
             {"name": tool["name"], "description": tool["description"], "parameters": dict(tool["input_schema"])}
             for tool in listed
         ]
-    except (Rejected, Unavailable, LookupError, TypeError, ValueError):
+    except (Rejected, LookupError, TypeError, ValueError):
+        return ()
+    except Unavailable as failure:
+        if failure.status is None:  # no answer is not the answer that there are none
+            raise
         return ()
     return [{"type": "function", "function": function} for function in functions]
 

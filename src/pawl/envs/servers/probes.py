@@ -1,5 +1,6 @@
 """Finding out, before a model loads, how a server's episodes can be scored soundly."""
 
+import json
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from pawl.envs.servers.actions import list_tools
 from pawl.envs.servers.held import MUST_REPEAT
 from pawl.envs.servers.session import Action, Rejected, Result, Session
 from pawl.envs.servers.tasks import ProbedTask, Wording, without
+from pawl.episode import Tools
 from pawl.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -25,6 +27,10 @@ async def probe(session: Session, wording: Wording, action: Action, settings: Se
         result: Result = await retrying(settings.retries)(session.reset, wording.reset, seed if sends_seed else None)
         return result.observation
 
+    async def offered() -> Tools:
+        await reset(0)
+        return await list_tools(session)
+
     try:
         await reset(0)
     except Rejected:
@@ -34,7 +40,7 @@ async def probe(session: Session, wording: Wording, action: Action, settings: Se
     pairs = list(zip(first, [await reset(seed) for seed in reversed(range(SEEDS))][::-1], strict=True))
     is_seeded = all(wording.opening(one, place) == wording.opening(other, place) for one, other in pairs)
     volatile = {field for pair in pairs for field in _differing(*pair)}
-    tools = await list_tools(session) if settings.use == "openenv" else ()
+    tools: Tools = await retrying(settings.retries)(offered) if settings.use == "openenv" else ()
 
     accepted: list[Result] = []
     for seed in range(0 if tools else TRIALS):
@@ -43,6 +49,11 @@ async def probe(session: Session, wording: Wording, action: Action, settings: Se
             accepted.append(result)
             if not is_seeded and (result.done or settings.use == "http" or settings.max_turns == 1):
                 _compare(wording, shown, [result, await _step(session, action)], volatile)
+        elif isinstance(result, Unavailable) and result.status is None:
+            log.warning(
+                "%s  The server did not answer a step with the action %s: %s.", place, json.dumps(action), result
+            )
+            break
 
     goes_on = settings.max_turns > 1 and (bool(tools) or any(not result.done for result in accepted))
     if not is_seeded:

@@ -1,5 +1,6 @@
 """A server as a `World`, and the rows that go with it."""
 
+import logging
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 
@@ -21,6 +22,8 @@ from pawl.envs.servers.tasks import ProbedTask, Wording
 from pawl.envs.single import Single
 from pawl.episode import Row
 from pawl.errors import InputError, RunError
+
+log = logging.getLogger(__name__)
 
 
 class ServerWorld:
@@ -55,6 +58,7 @@ def wordings(config: Config, env: ServerEnv) -> list[Wording]:
 async def explore(config: Config, env: ServerEnv, worded: Sequence[Wording]) -> tuple[ServerWorld, Splits]:
     """Probe the server and draw its problems. Whatever goes wrong here is bad input, as nothing has started."""
     server = OpenEnvServer(env) if env.use == "openenv" else FlatServer(env)
+    log.info("Drawing problems from %s.", env.url)
     try:
         tasks, surveyed = await _explore(server, config, env, worded)
     except RunError as error:

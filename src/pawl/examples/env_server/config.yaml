@@ -4,7 +4,7 @@
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 
-# The demonstrations teach the form of an action, on easy reports. The hard ones are left to GRPO.
+# A few demonstrations on easy reports teach the form of an action. Choosing well is left to GRPO.
 sft:
   data: demonstrations.jsonl # columns: system, prompt, completion
   rows_per_step: 4
@@ -13,17 +13,18 @@ sft:
 env:
   use: openenv
   url: http://127.0.0.1:7860
-  num_prompts: 240
+  num_prompts: 200
   range: [-0.1, 1] # an invalid action earns -0.1
   tasks: # `reset` is what the server is sent
     - reset: {task_id: assign, difficulty: easy}
+      weight: 2
       system: &assign Send a plumber, electrician, locksmith or cleaner. Answer in JSON.
       prompt: "{{ observation.report }}"
     - reset: {task_id: assign, difficulty: hard}
+      weight: 2
       system: *assign
       prompt: "{{ observation.report }}"
     - reset: {task_id: locate, difficulty: hard}
-      weight: 2
       system: Which floor is the fault on? Answer in JSON.
       prompt: "{{ observation.report }}"
 
@@ -34,7 +35,7 @@ sampling:
   max_completion_length: 12
 
 train:
-  max_steps: 30
+  max_steps: 25
   learning_rate: 1.5e-4
 
 run:
