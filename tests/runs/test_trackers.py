@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import struct
+import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -214,6 +215,18 @@ def test_a_tracker_that_falls_behind_misses_steps_and_does_not_fill_the_memory(t
     with open_trackers(config_for("wandb"), tmp_path / "run") as stuck:
         log_steps(stuck, range(1, 1000))
         assert "not keeping up" in caplog.text
+
+
+def test_a_tracker_whose_run_was_killed_logs_what_it_was_sent_and_ends(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    sent = [["start", {"name": "v8", "step": 0, "config": {}}], ["scalars", {"step": 1, "values": {"reward": 0.5}}]]
+    command = [sys.executable, "-m", "pawl.runs.trackers_process", "tensorboard", tmp_path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        process.stdout.close()
+        process.stdin.write("".join(json.dumps(message) + "\n" for message in sent) + '["scalars", {"st')
+    assert process.returncode == 0
+    assert [event.value for event in EventAccumulator(str(tmp_path / "v8")).Reload().Scalars("reward")] == [0.5]
 
 
 def test_a_missing_package_is_bad_input_even_beside_a_folder_of_its_name(tmp_path, monkeypatch):

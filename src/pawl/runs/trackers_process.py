@@ -9,6 +9,7 @@ import sys
 import time
 import traceback
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -108,19 +109,24 @@ def _messages(lines: Iterable[str]) -> Iterable[tuple[str, dict[str, Any]]]:
 
 def main(name: str, folder: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler signals every process, and the run has more to send
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    replies = os.dup(1)
     os.dup2(2, 1)  # what a library prints goes to the log file
+
+    def say(kind: str, text: str | None) -> None:
+        with suppress(OSError):  # what a killed run had sent is still worth logging
+            os.write(replies, f"{json.dumps([kind, text])}\n".encode())
+
     tracker = None
     for kind, fields in _messages(sys.stdin):
         try:
             if kind == "start":
                 tracker = TRACKERS[name](Path(folder), **fields)
-                print(json.dumps(["address", tracker.address]), file=replies)
+                say("address", tracker.address)
             elif tracker:
                 getattr(tracker, kind)(**fields)
         except Exception as error:
             traceback.print_exc()
-            print(json.dumps(["failure", f"{type(error).__name__}: {error}"[:300]]), file=replies)
+            say("failure", f"{type(error).__name__}: {error}"[:300])
 
 
 if __name__ == "__main__":

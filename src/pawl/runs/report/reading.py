@@ -92,6 +92,7 @@ def read_run(path: Path) -> Run:
                 _whole(folder / "gate.json", _verdict, damage),
             )
         )
+    audits = (path / "audit.json", path / "rounds" / "001" / "audit.json", path / ".full-audit.json")
     return Run(
         path,
         manifest,
@@ -99,7 +100,7 @@ def read_run(path: Path) -> Run:
         trainings,
         _whole(path / "ledger.jsonl", lambda file: list(map(_checked, read_ledger(file))), damage) or [],
         list(read_lines((path if is_warm_start else path / "sft") / "metrics.jsonl", _step, damage)),
-        [audit for name in ("audit.json", ".full-audit.json") if (audit := _whole(path / name, _audit, damage))],
+        [audit for file in audits if (audit := _whole(file, _audit, damage))],
         damage,
     )
 
