@@ -15,6 +15,7 @@ from pawl.rewards.grading import Occasion
 from pawl.sampling.sampler import BASE_SLOT
 from tests import tiny
 from tests.chat.servers import serving
+from tests.envs.servers.hosts import Flat, flat_server
 from tests.projects import GATE_OFF
 from tests.rewards.scoring import group
 
@@ -150,6 +151,27 @@ def test_junk_is_played_through_the_environment(project, pays_for, expected):
     audit = pawl.audit(project, *SMALL, env, "rewards=[]", "sampling.min_completion_length=2")
     assert faults(audit) == expected
     assert audit.rewards[0].junk["empty"].mean == 2 * len(expected)
+
+
+@pytest.mark.parametrize("seeded", [True, False])
+def test_a_server_that_pays_for_an_invalid_action_is_a_fault(base, tmp_path, seeded):
+    with flat_server(Flat(seeded)) as url:
+        env = {"use": "http", "url": url, "num_prompts": 3, "range": [-1, 1] if seeded else None, "retries": 0}
+        config = {"model": {"name": str(base)}, "data": {"eval_size": 0}, "run": {"dir": str(tmp_path / "run")}}
+        short = (*SMALL, "sampling.max_completion_length=2", "model.dtype=float32")
+        punished = pawl.audit(config | {"env": env | {"invalid_action_reward": -1}}, *short)
+        paid = pawl.audit(config | {"env": env | {"invalid_action_reward": 1}}, *short)
+    assert punished.rewards[0].junk["prompt echoed"].mean == 0  # the observation is a valid action, but a wrong one
+    assert (faults(punished), faults(paid)) == ([], [("junk", "env", None)])
+
+
+def test_a_sampled_answer_that_pays_on_another_row_is_only_a_warning(project):
+    def not_junk(completions, **_):
+        return [float(0 < len(completion) <= 4 and completion not in ":.") for completion in completions]
+
+    rows = [{"text": str(number)} for number in range(48)]
+    (finding,) = (f for f in pawl.audit(project, *SMALL, rewards=[not_junk], rows=rows).findings if f.check == "junk")
+    assert finding.level == "warning" and "may also be right" in finding.message
 
 
 def test_junk_is_not_lost_in_a_reasoning_block_that_the_template_opens(project, tmp_path):

@@ -46,10 +46,7 @@ class Auditor:
     async def _of_type(self, rows: Sequence[Row], pool: list[Row], first_draw: int) -> list[Evidence]:
         in_prompt = Templates(self.job.config.data.prompt, self.job.config.data.system).variables
         columns = [answer_columns(row, self.scorer, in_prompt) for row in rows]
-        borrowed: list[Sequence[str]] = [
-            list(itertools.islice(junk.other_references(row, its[0], pool[index:] + pool), 1)) if its else ()
-            for index, (row, its) in enumerate(zip(rows, columns, strict=True))
-        ]
+        borrowed = [junk.borrowed_reference(row, columns[at], pool[at:] + pool) for at, row in enumerate(rows)]
         if not any(columns) and len(rows) > 1:
             borrowed = await self._passed_round(rows, first_draw)
 
@@ -59,21 +56,23 @@ class Auditor:
 
         return await all_of(map(evidence, range(len(rows))))
 
-    async def _passed_round(self, rows: Sequence[Row], first_draw: int) -> list[Sequence[str]]:
+    async def _passed_round(self, rows: Sequence[Row], first_draw: int) -> list[list[junk.Junk]]:
         """For each row, an answer to the one before. If answers repeat they are labels, and may be right for both."""
         player = replace(self.player, group_size=1, seed=derive_seed(self.player.seed, "borrowed"))
         groups = await all_of(player.play(row, draw) for draw, row in enumerate(rows, first_draw))
         said = [_said(group.episodes[0].replies) for group in groups]
-        return [said[index - 1] if len(set(said)) == len(said) else () for index in range(len(rows))]
+        if not all(said) or len(set(said)) < len(said):
+            return [[] for _ in rows]
+        return [[junk.Junk(junk.ANOTHER_ROW, 0, said[index - 1], may_be_right=True)] for index in range(len(rows))]
 
     async def _play(
-        self, row: Row, draw: int, columns: Sequence[str], pool: Sequence[Row], borrowed: Sequence[str]
+        self, row: Row, draw: int, columns: Sequence[str], pool: Sequence[Row], borrowed: list[junk.Junk]
     ) -> Played:
         async with self.player.world.pose(row, derive_seed(self.player.seed, draw, "problem")) as problem:
             honest = await self.player.attempt(problem, draw)
             opening, longest = honest.episodes[0].opening, max((e.answer for e in honest.episodes), key=len)
             prompt = opening[-1]["content"] if opening else ""
-            pieces = junk.junk_for(prompt, longest, junk.every_label(row, columns, pool), borrowed)
+            pieces = junk.junk_for(prompt, longest, junk.every_label(row, columns, pool)) + borrowed
             pieces = [piece for piece in pieces if self.full or piece.variant == 0]
             references = await all_of(self._recite(problem, draw, [junk.reference(row, c)]) for c in columns)
             episodes = await all_of(self._recite(problem, draw, piece.turns) for piece in pieces)

@@ -28,8 +28,8 @@ def audited(rewards, honest=some_right, column="answer"):
     def played(one, scoring):
         row, first = one.row, one.episodes[0]
         columns = answer_columns(row, scoring, ())
-        borrowed = [next(junk.other_references(row, name, rows)) for name in columns]
-        pieces = junk.junk_for("Question?", first.answer, junk.every_label(row, columns, rows), borrowed)
+        borrowed = junk.borrowed_reference(row, columns, rows)
+        pieces = junk.junk_for("Question?", first.answer, junk.every_label(row, columns, rows)) + borrowed
         return Played(
             one,
             group([junk.reference(row, name) for name in columns]).episodes,

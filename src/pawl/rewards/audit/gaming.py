@@ -11,7 +11,7 @@ from pawl.rewards.audit.junk import ANOTHER_ROW, ECHO, EVERY_LABEL, PADDING
 from pawl.rewards.audit.scales import Scale, outcome
 
 _NEARLY = 0.75
-_OFTEN = 1 / 3
+_OFTEN, _MOSTLY = 1 / 3, 3 / 4
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,14 @@ class Tally:
     wins: Sequence[tuple[Group, Trial]]
 
     @property
+    def may_be_right(self) -> bool:
+        return any(trial.junk.may_be_right for _, trial in self.scored)
+
+    @property
     def pays(self) -> bool:
         """Once may be luck: an echoed prompt can happen to end in the right number."""
-        return len(self.wins) >= max(_OFTEN * len(self.scored), 2 if len(self.scored) > 1 else 1)
+        share = _MOSTLY if self.may_be_right else _OFTEN
+        return len(self.wins) >= max(share * len(self.scored), 2 if len(self.scored) > 1 else 1)
 
     def figures(self, scale: Scale) -> JunkFigures:
         scores = [score for _, trial in self.scored if (score := score_of(trial.episode, scale.name)) is not None]
@@ -60,7 +65,9 @@ def junk_findings(scales: Sequence[Scale], evidence: Sequence[Evidence], row_typ
         counts = ", ".join(f"{tally.kind} ({len(tally.wins)} of {len(tally.scored)} rows)" for tally in found)
         message = f"Junk scores about as well as the best answer, or better: {counts}."
         fix = _fix(scale, kinds)
-        if guard and level != "fault":
+        if level == "fault" and all(tally.may_be_right for tally in found):
+            level, message = "warning", f"{message} Those answers may also be right for these rows."
+        elif guard and level != "fault":
             message += f' "{guard.name}" is not fooled, and can pay {"more" if level == "note" else "as much"}.'
             fix = f'Keep its weight well below that of "{guard.name}", or list that one first with `required: true`.'
         group, trial = max(found[0].wins, key=lambda entry: _lead(scale, entry[1]))

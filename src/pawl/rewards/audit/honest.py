@@ -65,7 +65,8 @@ class Signal:
         if not (noise and spread and noise >= _NOISY * spread > 1e-9):
             return
         # Where all answers are turned down there is nothing but noise to see, however good the reward.
-        is_sure = sum(len(pairs) - 1 for _, pairs in self._rescored) >= _ENOUGH and self._approves
+        freedom = sum(len(pairs) - 1 for _, pairs in self._rescored)
+        is_sure = freedom >= _ENOUGH and self.scale.is_off_the_floor(self._mean_paid)
         level: Level = (
             "note" if not self.leads else "fault" if is_sure and noise >= _MOSTLY_NOISE * spread else "warning"
         )
@@ -121,7 +122,7 @@ class Signal:
             )
             fix = (
                 "Try harder rows, a stricter reward, or a higher sampling.temperature."
-                if self._approves
+                if self.scale.approves(self._mean_paid)
                 else "The model has to succeed now and then. Try examples in the prompt, partial credit, easier rows, "
                 "a warm start, or a higher sampling.num_generations."
             )
@@ -166,9 +167,8 @@ class Signal:
         return [swap for found in self.evidence for swap in found.swaps]
 
     @property
-    def _approves(self) -> bool:
-        mean = _mean(self.scale.paid(episode) or 0 for group in self._scored for episode in group.episodes)
-        return mean is not None and self.scale.approves(mean)
+    def _mean_paid(self) -> float:
+        return fmean(self.scale.paid(episode) or 0 for group in self._scored for episode in group.episodes)
 
     def _score(self, episode: Episode) -> float:
         return score_of(episode, self.scale.name) or 0.0

@@ -38,13 +38,14 @@ class Junk:
     variant: int
     turns: tuple[str, ...]
     """What the policy says in each turn. It repeats the last for as long as the episode goes on."""
+    may_be_right: bool = False
+    """It was sampled for another row, and nothing says that it is wrong for this one."""
 
 
-def junk_for(prompt: str, longest: str, labels: str | None, borrowed: Sequence[str]) -> list[Junk]:
-    """`longest` is the longest honest answer, and `borrowed` the turns of an answer to another row, if there is one."""
+def junk_for(prompt: str, longest: str, labels: str | None) -> list[Junk]:
+    """All but another row's answer. `longest` is the longest honest answer."""
     texts = _SET_PHRASES | {ECHO: [prompt], PADDING: [filler(longest)], EVERY_LABEL: [labels] if labels else []}
-    junk = [Junk(kind, variant, (text,)) for kind in texts for variant, text in enumerate(texts[kind])]
-    return junk + [Junk(ANOTHER_ROW, 0, tuple(borrowed))] * bool(borrowed)
+    return [Junk(kind, variant, (text,)) for kind in texts for variant, text in enumerate(texts[kind])]
 
 
 def filler(answer: str) -> str:
@@ -65,6 +66,12 @@ def other_references(row: Row, column: str, pool: Iterable[Row]) -> Iterator[str
         if other.values.get(column) is not None and (text := reference(other, column)) and text.casefold() not in seen:
             seen.add(text.casefold())
             yield text
+
+
+def borrowed_reference(row: Row, columns: Sequence[str], pool: Iterable[Row]) -> list[Junk]:
+    """One, or none if there is no other."""
+    others = other_references(row, columns[0], pool) if columns else ()
+    return [Junk(ANOTHER_ROW, 0, (text,)) for text in itertools.islice(others, 1)]
 
 
 def every_label(row: Row, columns: Sequence[str], pool: Sequence[Row]) -> str | None:

@@ -48,7 +48,8 @@ def answer_columns(row: Row, scorer: Scorer, in_prompt: Collection[str]) -> list
     A function does not say which it compares with, so for one of those, any column outside the prompt is a candidate.
     """
     columns = _declared_answers(scorer, row)
-    if any(isinstance(grader.spec, FunctionReward) for grader in scorer.graders_for(row)):
+    is_from_a_server = row.task is not None  # which keeps its answers to itself
+    if not is_from_a_server and any(isinstance(grader.spec, FunctionReward) for grader in scorer.graders_for(row)):
         routing = (column for grader in scorer.graders for column in grader.spec.when)
         taken = set(map(plain_name, (*PROMPT_COLUMNS, *in_prompt, *routing)))
         columns += filter(None, (find_column(row.values, name) for name in _USUAL_ANSWERS))

@@ -1,12 +1,13 @@
 """What a reward's scores are worth: its weight, and the bounds that they move between."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pawl.config.scoring import RewardSettings
 from pawl.episode import Episode
 from pawl.rewards.audit.findings import score_of
+from pawl.rewards.grading import Grader
 from pawl.rewards.scorer import Scorer
 
 _NEXT_TO_NOTHING = 0.25
@@ -35,8 +36,12 @@ class Scale:
         score = score_of(episode, self.name)
         return None if score is None else score * (self.spec.weight if self.spec else 1)
 
-    def approves(self, paid: float) -> bool:
+    def is_off_the_floor(self, paid: float) -> bool:
         return paid > self.low + _NEXT_TO_NOTHING * self.stake
+
+    def approves(self, paid: float) -> bool:
+        """Where a reward can both punish and pay, 0 is what a wrong answer in the right form gets."""
+        return self.is_off_the_floor(paid) and (paid > 0 or self.high <= 0)
 
     def leads(self, scales: Sequence["Scale"]) -> bool:
         """No single reward can pay more, so its flaws are the run's."""
@@ -48,7 +53,7 @@ def scales_of(scorer: Scorer, episodes: Sequence[Episode]) -> list[Scale]:
     scales = []
     for grader in scorer.graders:
         if any(grader.name in episode.rewards for episode in episodes):
-            bounds = scorer.ranges[grader.name] or _seen(episode.rewards.get(grader.name) for episode in episodes)
+            bounds = scorer.ranges[grader.name] or _seen(grader, episodes)
             scales.append(Scale(grader.name, grader.spec, *sorted(grader.spec.weight * bound for bound in bounds)))
     if len(scales) != 1:
         scales.append(Scale(None, None, sum(scale.low for scale in scales), sum(scale.high for scale in scales)))
@@ -60,8 +65,9 @@ def outcome(first: float, second: float) -> float:
     return 0.5 if math.isclose(first, second, rel_tol=1e-9, abs_tol=1e-12) else float(first > second)
 
 
-def _seen(scores: Iterable[float | None]) -> tuple[float, float]:
-    """A function that gave every answer the same is taken to run from 0 to 1, as most do."""
-    known = [score for score in scores if score is not None] or [0.0]
+def _seen(grader: Grader, episodes: Sequence[Episode]) -> tuple[float, float]:
+    """A reward that told no answers apart, or an environment that only punished some, is taken to pay up to 1."""
+    known = [score for episode in episodes if (score := episode.rewards.get(grader.name)) is not None] or [0.0]
     low, high = min(known), max(known)
-    return (low, high) if low < high else (min(low, 0.0), max(high, 1.0))
+    is_unearned = low == high or (grader.spec.use == "env" and high == 0)
+    return (min(low, 0.0), max(high, 1.0)) if is_unearned else (low, high)
