@@ -7,9 +7,12 @@ import socket
 import subprocess
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import httpx
 import pytest
+
+import pawl
 
 _QUIET_AND_LOCAL = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -26,7 +29,7 @@ def python():
 
 
 def environment():
-    return os.environ | _QUIET_AND_LOCAL
+    return os.environ | _QUIET_AND_LOCAL | {"PYTHONPATH": str(Path(pawl.__file__).parents[1])}
 
 
 def free_url():

@@ -5,7 +5,10 @@ import threading
 from concurrent.futures import Future
 from contextlib import contextmanager
 
+import httpx
+
 from pawl.jobs.serve import serving
+from tests.chat import servers
 
 
 @contextmanager
@@ -40,3 +43,17 @@ def served(model, adapters=None, port=0):
 def through(*urls):
     """The overrides that make a run sample on these servers."""
     return "sampling.engine=vllm-server", f"sampling.urls=[{', '.join(map(repr, urls))}]"
+
+
+@contextmanager
+def proxied(upstream, spoil=lambda request: None):
+    """A server in front of `upstream` that keeps its `requests`. What `spoil` returns stands in for the reply."""
+
+    def respond(request):
+        if (response := spoil(request)) is not None:
+            return response
+        reply = client.request("GET" if request.body is None else "POST", upstream + request.path, json=request.body)
+        return servers.Response(reply.text, reply.status_code)
+
+    with httpx.Client(timeout=None, trust_env=False) as client, servers.serving(respond) as proxy:
+        yield proxy

@@ -1,13 +1,68 @@
+import threading
+
+import pytest
+
 import pawl
-from tests.projects import lines
-from tests.serving import served, through
+from pawl.runs.checkpoints import checkpoint_folders
+from tests import tiny
+from tests.chat.servers import STALL, Response
+from tests.projects import GATE_OFF, lines, write_project
+from tests.serving import proxied, served, through
+
+SHORT = (*GATE_OFF, "train.max_steps=2", "train.prompts_per_step=1", "train.audit=false")
 
 
-def test_a_run_through_a_server_learns_and_is_promoted(base, project):
-    with served(base, project.parent) as url:
-        result = pawl.train(project, *through(url), "run.merge=false")
-    metrics = lines(result.run_dir / "metrics.jsonl")
+@pytest.fixture(scope="module")
+def url(base, tmp_path_factory):
+    with served(base, tmp_path_factory.getbasetemp()) as url:
+        yield url
+
+
+def test_a_run_through_a_server_learns_and_is_promoted(url, project):
+    result = pawl.train(project, *through(url), "run.merge=false")
     assert result.verdict.promoted
-    assert max(line["logprob_gap"] for line in metrics) < 1e-4
+    assert max(line["logprob_gap"] for line in lines(result.run_dir / "metrics.jsonl")) < 1e-4
     assert [line["policy_version"] for line in lines(result.run_dir / "rollouts.jsonl")][::32] == list(range(8))
     assert not (result.run_dir.parent / ".adapters").exists()
+
+
+def test_qwen3_5_as_it_is_published_trains_through_a_server(tmp_path):
+    tiny.with_vision("qwen3_5").save_pretrained(base := tmp_path / "base")
+    tiny.tokenizer().save_pretrained(base)
+    with served(base, tmp_path) as url:
+        result = pawl.train(write_project(tmp_path, base), *through(url), *SHORT)
+    metrics = lines(result.run_dir / "metrics.jsonl")
+    assert metrics[0]["grad_norm"] > 0 and metrics[1]["logprob_gap"] < 1e-3
+
+
+def test_a_server_that_ignores_the_adapter_stops_the_run_at_start_up(url, base, project):
+    def ignore_adapters(request):
+        if request.path == "/v1/completions":
+            request.body["model"] = str(base)
+
+    with proxied(url, ignore_adapters) as deaf, pytest.raises(pawl.RunError, match="does not apply adapters"):
+        pawl.train(project, *through(deaf.url), *SHORT)
+    assert not any(lines(path) for path in project.parent.glob("runs/*/metrics.jsonl"))
+
+
+def test_a_stalled_server_ends_the_run_with_a_checkpoint_that_resumes(url, project, monkeypatch):
+    stalled = threading.Event()
+
+    def stall_after_a_step(request):
+        """Only then does the time-out become short, so that a slow machine cannot fail the first step."""
+        if stalled.is_set():
+            return STALL
+        if request.path == "/v1/load_lora_adapter" and request.body["lora_name"].endswith("-v1"):
+            monkeypatch.setattr("pawl.endpoint.Endpoint._timeout", property(lambda _: 0.1), raising=False)
+            stalled.set()
+            return Response("Success")
+        return None
+
+    monkeypatch.setattr("pawl.sampling.vllm.fleet.FIRST_PAUSE", 0.01)
+    with proxied(url, stall_after_a_step) as proxy, pytest.raises(pawl.RunError, match="no reply within") as raised:
+        pawl.train(project, *through(proxy.url), *SHORT, "sampling.retries=2")
+    monkeypatch.undo()
+    assert raised.value.exit_code == 1
+    assert len(checkpoint_folders(project.parent / "runs" / "config" / "checkpoints")) == 1
+    result = pawl.train(project, *through(url), *SHORT, resume=True)
+    assert [line["step"] for line in lines(result.run_dir / "metrics.jsonl")] == [1, 2]

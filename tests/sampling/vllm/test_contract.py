@@ -30,7 +30,7 @@ from tests.serving import served
 
 RANK = 4
 PROMPT = tuple(range(10, 30))
-GREEDY = Decoding(max_tokens=40, temperature=0)
+GREEDY = Decoding(max_tokens=24, temperature=0)
 ENGINES = ["pawl-serve", *(pytest.param(name, marks=pytest.mark.vllm) for name in ("raw", "processed", "colocate"))]
 
 
@@ -67,8 +67,10 @@ class Bench:
             hidden, positions, _ = policy.states([turn])
             logits = policy.head.logits(hidden[positions]).cpu()
         probabilities = (logits / (1 if turn.reported == "untempered" else decoding.temperature or 1)).softmax(-1)
-        if turn.reported == "filtered":
-            probabilities = keep_likeliest(probabilities, decoding.top_k, decoding.top_p, decoding.min_p)
+        if turn.reported == "filtered":  # vLLM applies min-p first
+            probabilities = keep_likeliest(
+                keep_likeliest(probabilities, min_p=decoding.min_p), decoding.top_k, decoding.top_p
+            )
         return (probabilities / probabilities.sum(-1, keepdim=True)).log()
 
     def assert_sampled_by(self, turn, adapter, decoding=GREEDY):
@@ -120,9 +122,9 @@ def bench(request, model, tmp_path_factory):
 @pytest.mark.vllm
 def test_the_contract_holds_in_process():
     command = [real_vllm.python(), "-m", "pytest", "-q", __file__, "-k", "colocate"]
-    paths = {"PYTHONPATH": str(Path(__file__).parents[3] / "src")}
-    result = subprocess.run(command, env=real_vllm.environment() | paths, capture_output=True, text=True)
+    result = subprocess.run(command, env=real_vllm.environment(), capture_output=True, text=True)
     assert result.returncode == 0 and "skipped" not in result.stdout.splitlines()[-1], result.stdout[-8000:]
+    print(result.stdout.splitlines()[-1])
 
 
 @pytest.mark.parametrize(
@@ -176,7 +178,7 @@ def test_answers_end_where_the_built_in_engine_s_do(bench):
     decode, free = bench.stage.blueprint.prompter.renderer.decode, bench.built_in(GREEDY).sampled_ids
     end = next(
         n
-        for n in range(5, 40)
+        for n in range(5, 24)
         if (pair := decode(free[n - 2 : n])).isascii() and len(pair) > 1 and pair not in decode(free[: n - 1])
     )
     stop = decode(free[end - 2 : end])
@@ -243,10 +245,19 @@ def test_more_adapters_than_the_engine_has_room_for_answer_at_once(bench):
     }
     for slot, adapter in adapters.items():
         bench.put(slot, adapter)
-    adapters[BASE_SLOT] = BASE
     turns = bench.sample(*(Request(PROMPT, replace(GREEDY, max_tokens=5), slot, 0) for slot in adapters))
     for turn, adapter in zip(turns, adapters.values(), strict=True):
         bench.assert_sampled_by(turn, adapter)
+
+
+def test_the_base_answers_as_itself_in_a_batch_with_adapters(bench, request):
+    if bench.name != "pawl-serve" and bench.stage.policy.device.type == "cpu":
+        reason = "On a CPU, vLLM 0.32 gives such rows the adapter in its last slot. The source of 0.35 does not."
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+    for slot in ("slot-0", "slot-1"):
+        bench.put(slot, bench.adapter(0))
+    turns = bench.sample(*(Request(PROMPT, GREEDY, slot, 0) for slot in ("slot-0", "slot-1", BASE_SLOT)))
+    bench.assert_sampled_by(turns[-1], BASE)
 
 
 def test_the_engine_outlives_requests_that_are_cancelled_as_their_adapter_goes(bench):

@@ -72,8 +72,9 @@ class Server:
         """Whether it is now certain not to read the adapter's files."""
         if adapter not in self._known:
             return True
-        if loading := self._loads.pop(adapter, None):
-            await asyncio.wait([loading])
+        if (loading := self._loads.get(adapter)) and not (await asyncio.wait([loading], timeout=_BRIEF_TIMEOUT))[0]:
+            return False
+        self._loads.pop(adapter, None)
         try:
             with suppress(Refused):  # it has been restarted, or never took the adapter
                 await self._brief.call("/v1/unload_lora_adapter", {"lora_name": adapter.name}, read=str)

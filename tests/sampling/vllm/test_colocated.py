@@ -1,0 +1,73 @@
+"""When vLLM sleeps, which no CPU shows: there it cannot. test_contract.py has the real engine."""
+
+import asyncio
+from functools import partial
+
+import pytest
+
+from pawl.errors import RunError
+from pawl.sampling.sampler import Decoding, Request
+from pawl.sampling.vllm.colocated import Colocated
+from pawl.sampling.vllm.completion import Completion
+from pawl.sampling.vllm.turns import draw_turn
+from pawl.threads import Worker, all_of
+
+
+class Diary:
+    """It ends one answer at each step."""
+
+    context = 100
+
+    def __init__(self):
+        self.events, self.running = [], []
+
+    def step(self, arrivals, abandoned):
+        self.events.append("step")
+        self.running = [key for key in [*self.running, *(arrival[0] for arrival in arrivals)] if key not in abandoned]
+        return {self.running.pop(): Completion([5], [-1.0], [{}])} if self.running else {}
+
+    def sleep(self):
+        self.events.append("sleep")
+
+
+def play(vllm, use):
+    async def main():
+        with Worker() as worker:
+            backend = Colocated(vllm, "raw", worker)
+
+            def sample(conversation=None):
+                request = Request((1,), Decoding(1), "policy", 0, conversation=conversation)
+                return backend.run(partial(draw_turn, request=request, version=0, decode=str), request, None)
+
+            await use(backend, sample)
+            await worker(vllm.events.append, "train")
+
+    asyncio.run(main())
+    return vllm.events
+
+
+def test_it_sleeps_once_the_batch_is_done_and_before_the_trainer_starts():
+    assert play(Diary(), lambda _, sample: all_of([sample(), sample()])) == ["step", "step", "sleep", "train"]
+
+
+def test_it_stays_awake_between_the_turns_of_a_dialogue():
+    async def episode(backend, sample):
+        await sample("talk")
+        await asyncio.sleep(0.01)
+        await sample("talk")
+        backend.forget("talk")
+
+    events = play(Diary(), lambda backend, sample: all_of([episode(backend, sample)]))
+    assert events == ["step", "step", "sleep", "train"]
+
+
+def test_a_failure_of_the_engine_reaches_every_request_from_then_on():
+    async def use(_, sample):
+        for outcome in [*await asyncio.gather(sample(), sample(), return_exceptions=True)]:
+            assert isinstance(outcome, RunError)
+        await sample()
+
+    broken = Diary()
+    broken.step = lambda *_: 1 / 0
+    with pytest.raises(RunError, match="vLLM failed: division by zero"):
+        play(broken, use)

@@ -1,0 +1,57 @@
+"""A real model, trained for a few steps through the real vLLM. With `-rP`, pytest shows the gaps."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from pawl.config.load import load_config
+from pawl.jobs.blueprint import Blueprint
+from pawl.jobs.engine_check import vllm_command
+from tests import real_vllm
+from tests.projects import lines
+from tests.serving import through
+
+pytestmark = [pytest.mark.vllm, pytest.mark.hub]
+
+CONFIG = """
+model: {name: HuggingFaceTB/SmolLM2-135M-Instruct, dtype: float32}
+data: {train: rows.jsonl, eval_size: 0, watch_size: 0, system: Be brief.}
+rewards: [{use: "rewards.py:letters"}]
+sampling: {temperature: 0.9, top_p: 0.95, num_generations: 4, max_completion_length: 16, max_batch_size: 16}
+train: {max_steps: 3, prompts_per_step: 2, learning_rate: 3e-4, audit: false}
+gate: {enabled: false}
+run: {merge: false}
+"""
+
+
+@pytest.fixture
+def config(tmp_path):
+    things = ("a fruit", "a river", "a colour", "a bird", "a tool", "a city")
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"prompt": f"Name {one}."}) + "\n" for one in things))
+    (tmp_path / "rewards.py").write_text("def letters(completions, **_): return [len(text) for text in completions]")
+    (tmp_path / "config.yaml").write_text(CONFIG)
+    return tmp_path / "config.yaml"
+
+
+def assert_trains(python, config, *overrides):
+    command = [python, "-m", "pawl", "train", config, "--json", *overrides]
+    result = subprocess.run(command, env=real_vllm.environment(), capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-8000:]
+    metrics = lines(config.parent / "runs" / "config" / "metrics.jsonl")
+    print("logprob_gap:", gaps := [line["logprob_gap"] for line in metrics])
+    assert len(gaps) == 3 and max(gaps) < 1e-3 and all(line["grad_norm"] for line in metrics)
+    assert json.loads(result.stdout)  # vLLM's own output stays out of it
+
+
+def test_a_run_trains_in_process_on_raw_log_probabilities(config):
+    assert_trains(real_vllm.python(), config, "sampling.engine=vllm-colocate")
+
+
+def test_a_run_trains_through_a_server_on_processed_log_probabilities(config):
+    real_vllm.python()
+    url, settings = real_vllm.free_url(), load_config(config)
+    line = vllm_command(settings, Blueprint.of(settings.model, settings.sampling), settings.lora.r, url)
+    with real_vllm.started(line.replace("raw_logprobs", "processed_logprobs"), url, config.parent / "log"):
+        assert_trains(sys.executable, config, *through(url))
