@@ -1,3 +1,4 @@
+import errno
 import itertools
 import json
 import os
@@ -11,7 +12,7 @@ import torch
 import pawl
 from pawl.learn.backprop import LocalBackprop
 from pawl.runs.folder import RunFolder
-from tests.projects import GATE_OFF, manifest, outcome
+from tests.projects import GATE_OFF, REWARDS, manifest, outcome
 
 
 def checkpoints(run_dir):
@@ -102,8 +103,9 @@ def test_a_resume_reports_what_changed_and_refuses_what_it_cannot_honour(project
     pawl.train(project, *GATE_OFF, "train.max_steps=1")
     with pytest.raises(pawl.InputError, match=r"lora\.r was 4 and is now 8"):
         pawl.train(project, *GATE_OFF, "lora.r=8", resume=True)
+    (project.parent / "rewards.py").write_text(REWARDS + "# edited")
     pawl.train(project, *GATE_OFF, "train.max_steps=2", resume=True)
-    assert "train.max_steps was 1 and is now 2" in caplog.text
+    assert "train.max_steps was 1 and is now 2" in caplog.text and "rewards.py has been edited" in caplog.text
     with pytest.raises(pawl.InputError, match="has taken 2 steps"):
         pawl.train(project, *GATE_OFF, "train.max_steps=1", resume=True)
     with pytest.raises(pawl.InputError, match=r"data\.eval_size was 40 and is now 9\. To resume as it was"):
@@ -148,3 +150,18 @@ def test_a_second_process_cannot_use_the_folder(project):
     run_dir = pawl.train(project, *GATE_OFF, "train.max_steps=1").run_dir
     with RunFolder(run_dir).claimed("train", resume=True), pytest.raises(pawl.InputError, match="Another process"):
         pawl.train(project, *GATE_OFF, resume=True)
+
+
+@pytest.mark.parametrize("room", [3, 9, 16, 22])
+def test_a_disk_that_fills_up_at_any_point_is_named_and_loses_nothing(project, monkeypatch, room):
+    settings, writes = (*GATE_OFF, "train.max_steps=4", "run.save_steps=2"), itertools.count()
+
+    def fsync(_):
+        if next(writes) >= room:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space left"):
+        patch.setattr(os, "fsync", fsync)
+        pawl.train(project, *settings)
+    resumed = pawl.train(project, *settings, resume=True)
+    assert outcome(resumed.run_dir) == outcome(pawl.train(project, *settings, "run.name=whole").run_dir)

@@ -26,6 +26,7 @@ from pawl.model.adapter_files import load_adapter, save_adapter
 from pawl.model.lora import Adapter, fresh_adapter
 from pawl.model.targets import choose_targets
 from pawl.runs.checkpoints import OPTIMIZER_FILE, save_checkpoint
+from pawl.runs.code import code_hashes
 from pawl.runs.folder import RunFolder, now
 from pawl.runs.logs import Logs, log_sizes
 from pawl.runs.report.page import leave_report
@@ -74,6 +75,7 @@ def begin_run(config: Config, stage: Stage, folder: RunFolder, command: str, has
         hardware={"device": hardware.describe(policy.device), "dtype": hardware.dtype_name(policy.dtype)},
         model={"name": base.name, "revision": base.revision, "path": "fast" if policy.shares_prefixes else "plain"},
         data=hashes,
+        code=code_hashes(config) if command != "sft" else {},
     )
 
 
@@ -161,8 +163,11 @@ class Course:
         try:
             yield
         except (Exception, asyncio.CancelledError):
-            if await self._stage.worker(self._checkpoint):
-                log.warning("Saved a checkpoint at step %d. Go on from it with --resume.", self.position.step)
+            try:
+                if await self._stage.worker(self._checkpoint):
+                    log.warning("Saved a checkpoint at step %d. Go on from it with --resume.", self.position.step)
+            except OSError as error:
+                log.warning("No checkpoint could be saved (%s). --resume goes on from the last one.", error.strerror)
             raise
         if self._config.run.save_steps or self.position.stopped:
             await self._stage.worker(self._checkpoint)

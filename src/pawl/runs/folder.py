@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -71,7 +71,8 @@ class RunFolder:
             except BaseException as error:
                 if self.manifest.get("status") == "running":
                     reason = str(error) if isinstance(error, PawlError) else type(error).__name__
-                    self.record(status="failed" if isinstance(error, Exception) else "interrupted", reason=reason)
+                    with suppress(OSError):  # a full disk must not hide why the run ended
+                        self.record(status="failed" if isinstance(error, Exception) else "interrupted", reason=reason)
                 raise
             self.record(status="finished", finished=now())
 

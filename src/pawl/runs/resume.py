@@ -10,6 +10,7 @@ from typing import Any
 from pawl.config.settings import Config
 from pawl.errors import InputError
 from pawl.runs.checkpoints import Position, newest_checkpoint
+from pawl.runs.code import code_hashes
 from pawl.runs.folder import RunFolder
 from pawl.runs.logs import log_sizes
 
@@ -90,6 +91,9 @@ def check_resume(
             raise refusal(f"The {split} rows are not those that this run began with{why}.")
     if (began_on := folder.manifest["model"]["revision"]) and revision != began_on:
         raise refusal(f"The model is not the one that this run began on, which is model.revision {began_on}.")
+    for file, digest in code_hashes(config).items():
+        if folder.manifest.get("code", {}).get(file, digest) != digest:
+            changes[file] = f"{file} has been edited"
     for change in changes.values():
         log.info("Changed: %s.", change)
     return list(changes)

@@ -21,11 +21,12 @@ def command(
     """Write a working config, data and reward file to start from."""
     with terminal(json) as show:
         config = pawl.init(example, directory)
-        show({"config": config}, _summary(config))
+        show({"config": config}, _summary(example, config))
 
 
-def _summary(config: Path) -> Parts:
+def _summary(example: str, config: Path) -> Parts:
     yield f"Wrote {config} and the files beside it. Next:"
     if (server := config.with_name("server.py")).exists():
         yield f"  python {quoted(server)}    # and leave it running"
-    yield from (f"  pawl {command} {quoted(config)}" for command in ("check", "train"))
+    yield f"  pawl check {quoted(config)}"
+    yield f"  pawl improve {quoted(config)} --rounds 2" if example == "judge-loop" else f"  pawl train {quoted(config)}"
