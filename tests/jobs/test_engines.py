@@ -66,3 +66,8 @@ def test_a_stalled_server_ends_the_run_with_a_checkpoint_that_resumes(url, proje
     assert len(checkpoint_folders(project.parent / "runs" / "config" / "checkpoints")) == 1
     result = pawl.train(project, *through(url), *SHORT, resume=True)
     assert [line["step"] for line in lines(result.run_dir / "metrics.jsonl")] == [1, 2]
+
+
+def test_a_4_bit_trainer_works_with_a_server_that_is_not_quantised(url, project):
+    result = pawl.train(project, *through(url), *SHORT, "model.quantize=4bit")
+    assert all(line["grad_norm"] and line["logprob_gap"] > 1e-3 for line in lines(result.run_dir / "metrics.jsonl"))

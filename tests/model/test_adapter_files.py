@@ -1,7 +1,7 @@
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from pawl.config.settings import ModelConfig
@@ -75,3 +75,23 @@ def test_a_qwen3_5_adapter_has_vllm_s_names_and_loads_in_peft_with_or_without_vi
     torch.testing.assert_close(tiny.own_logprobs(in_peft, TURNS), expected, atol=1e-4, rtol=0)
     with policy.using(load_adapter(tmp_path, policy.model)):
         assert policy.logprobs(TURNS, 1.0).equal(expected)
+
+
+@pytest.mark.parametrize(
+    "config",
+    ["[]", "{}", '{"lora_alpha": NaN}', '{"lora_alpha": "high"}', '{"lora_alpha": 8, "alpha_pattern": {"(": 1}}'],
+)
+def test_a_malformed_config_is_refused(config, tmp_path):
+    saved_by_peft(tmp_path)
+    (tmp_path / "adapter_config.json").write_text(config)
+    with pytest.raises(InputError, match="lora_alpha or alpha_pattern"):
+        load_adapter(tmp_path, tiny.model())
+
+
+@pytest.mark.parametrize("shapes", [((4, 32), (32, 2)), ((128,), (32, 4)), ((0, 32), (32, 0))])
+def test_halves_that_do_not_make_a_layer_are_refused(shapes, tmp_path):
+    saved_by_peft(tmp_path)
+    keys = (f"base_model.model.model.layers.0.self_attn.q_proj.lora_{letter}.weight" for letter in "AB")
+    save_file(dict(zip(keys, map(torch.ones, shapes), strict=True)), tmp_path / WEIGHTS_FILE)
+    with pytest.raises(InputError, match="does not fit"):
+        load_adapter(tmp_path, tiny.model())

@@ -13,7 +13,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from pawl.config.settings import ModelConfig
 from pawl.errors import InputError
-from pawl.model.lora import Adapter, Lora, weight_of
+from pawl.model.lora import Adapter, Lora, shape_of
 from pawl.model.targets import linear_layers, matches
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
@@ -67,8 +67,8 @@ def load_adapter(folder: Path, model: Any) -> Adapter:
     """Read a plain LoRA adapter, and check that it fits `model` (which may be a skeleton)."""
     try:
         config = json.loads((folder / CONFIG_FILE).read_text(encoding="utf-8"))
-        weights = load_file(folder / WEIGHTS_FILE)
-    except (OSError, ValueError, SafetensorError) as error:
+        alphas, weights = _alphas(config), load_file(folder / WEIGHTS_FILE)
+    except (OSError, ValueError, RecursionError, SafetensorError) as error:
         cause = f"Cannot read the adapter: {error}. It needs a whole {CONFIG_FILE} and {WEIGHTS_FILE}."
         raise InputError(cause, str(folder)) from error
     beyond = [key for key in _OTHER_KINDS if config.get(key)] + [key for key in weights if not _KEY.fullmatch(key)]
@@ -82,16 +82,27 @@ def load_adapter(folder: Path, model: Any) -> Adapter:
         down, up = (weights.pop(f"{_PREFIX}{path}.lora_{letter}.weight", None) for letter in "AB")
         if down is None and up is None:
             continue
-        if down is None or up is None or (len(up), down.shape[1]) != weight_of(layer).shape:
+        outputs, inputs = shape_of(layer)
+        rank = down.numel() // inputs if down is not None else 0
+        if down is None or up is None or not rank or (up.shape, down.shape) != ((outputs, rank), (rank, inputs)):
             raise _misfit(path, config, folder)
-        patterns = (config.get("alpha_pattern") or {}).items()
-        alpha = next((a for name, a in patterns if re.fullmatch(rf"(.*\.)?({name})", path)), config["lora_alpha"])
-        adapter[path] = Lora(
-            down.float(), up.float(), alpha * (math.sqrt(len(down)) if config.get("use_rslora") else 1)
-        )
+        alpha = next(alpha for pattern, alpha in alphas if pattern.fullmatch(path))
+        adapter[path] = Lora(down.float(), up.float(), alpha * (math.sqrt(rank) if config.get("use_rslora") else 1))
     if weights or not adapter:
         raise _misfit(next(iter(weights), "no weights"), config, folder)
     return adapter
+
+
+def _alphas(config: Any) -> list[tuple[re.Pattern[str], float]]:
+    """Patterns for layers' paths. The first that matches counts, and the last matches all."""
+    try:
+        named = [*(config.get("alpha_pattern") or {}).items(), (".*", config["lora_alpha"])]
+        alphas = [(re.compile(rf"(.*\.)?({name})"), float(alpha)) for name, alpha in named]
+        if all(math.isfinite(alpha) for _, alpha in alphas):
+            return alphas
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError, re.error):
+        pass
+    raise ValueError("lora_alpha or alpha_pattern is missing or malformed")
 
 
 def _is_published_with_vision(model: Any) -> bool:

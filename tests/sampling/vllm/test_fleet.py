@@ -188,3 +188,39 @@ def test_the_probe_finds_the_one_server_that_samples_the_base(staged, upstream, 
 
     with proxied(upstream, ignore_adapters) as deaf, pytest.raises(RunError, match=r"Server 2 .* does not apply"):
         asyncio.run(main(upstream, deaf.url))
+
+
+def test_one_failed_request_costs_those_in_the_queue_none_of_their_tries(staged, upstream):
+    failed = set()
+
+    def fail_some_once(request):
+        if is_sampling(request) and (seed := request.body["seed"]) % 3 == 0 and seed not in failed:
+            failed.add(seed)
+            return HANG_UP
+        return None
+
+    async def main(url):
+        async with staged(url, max_batch_size=1, retries=1) as stage:
+            await answer(stage, range(9))
+
+    with proxied(upstream, fail_some_once) as proxy:
+        asyncio.run(main(proxy.url))
+    assert len(failed) == 3
+
+
+def test_a_queue_does_not_try_a_dead_server_request_by_request(staged, upstream):
+    asked = []
+
+    def die(request):
+        if asked or is_sampling(request):
+            asked.append(request.path)
+            return HANG_UP
+        return None
+
+    async def main(*urls):
+        async with staged(*urls, max_batch_size=1, retries=0) as stage:
+            await answer(stage, range(0, 16, 2))
+
+    with proxied(upstream, die) as proxy:
+        asyncio.run(main(proxy.url, upstream))
+    assert asked.count("/v1/completions") == 1

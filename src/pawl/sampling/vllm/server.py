@@ -52,7 +52,8 @@ class Server:
         self._known: dict[Shelved, bool] = {}
         """Each adapter that it was sent, and whether a request for it was left without an answer."""
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._failures = 0
+        self._absences = 0
+        """How often it could not say what it offers. One failed request does not count."""
 
     async def offer(self) -> Offer:
         self._offer = self._offer or self._shared(self._ask())
@@ -92,7 +93,6 @@ class Server:
 
     def _start_afresh(self) -> None:
         self._offer, self._loads = None, {}
-        self._failures += 1
 
     def _shared(self, job: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Many requests wait for it, and it outlives any that are cancelled."""
@@ -100,6 +100,7 @@ class Server:
         def done(task: asyncio.Task[T]) -> None:
             self._tasks.discard(task)
             if not task.cancelled() and task.exception():
+                self._absences += task is self._offer
                 self._start_afresh()
 
         self._tasks.add(task := asyncio.create_task(job))
@@ -150,16 +151,18 @@ class Server:
             raise
 
     async def _complete(self, model: str, prompt: Tokens, fields: dict[str, Any]) -> Completion:
-        failures = self._failures
+        absences = self._absences
         async with self._places:
-            if failures != self._failures:
-                raise Unavailable("it failed while this request was waiting")
+            if absences != self._absences:  # or each wave of the queue would wait out a time-out of its own
+                raise Unavailable("it stopped answering while this request was waiting")
+            await self.offer()
+            assumed = self._offer
             try:
                 return await self._post(self._endpoint, model, prompt, fields)
             except (Unavailable, Refused) as failure:
                 if isinstance(failure, Refused) and failure.status != 404:
                     raise
-                if failures == self._failures:
+                if assumed is self._offer:
                     self._start_afresh()
                 if isinstance(failure, Refused):
                     raise Unavailable(f"it no longer has {model}") from None
