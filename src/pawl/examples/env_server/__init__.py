@@ -1,23 +1,26 @@
-"""Answering the reports that a repair desk's server poses, after a warm start on the easy ones."""
+"""Answering the reports that a repair desk's server poses, after a warm start on easy ones."""
 
 import json
+from collections import Counter
 
 from pawl.examples.env_server.desk import pose
 
-_SYSTEM = {
-    "assign": "Send a plumber, electrician, locksmith or cleaner. Answer in JSON.",
-    "locate": "Which floor is the fault on? Answer in JSON.",
+_TASKS = {
+    "assign": ("Send a plumber, electrician, locksmith or cleaner. Answer in JSON.", 18),
+    "locate": ("Which floor is the fault on? Answer in JSON.", 2),
 }
-_EACH = 32
-_HELD_OUT_SEEDS = range(200)
-"""pawl holds out the problems of the lowest seeds, so no demonstration may be one of them."""
+"""The system message, and how often each action is shown. GRPO would never find one that the warm start left rare."""
 
 
 def data() -> dict[str, list[dict[str, str]]]:
-    rows: list[dict[str, str]] = []
-    for task, system in _SYSTEM.items():
-        held_out = {pose(task, "easy", seed)[0] for seed in _HELD_OUT_SEEDS}
-        problems = dict(pose(task, "easy", seed) for seed in range(1000, 1200))
-        reports = [report for report in problems if report not in held_out][:_EACH]
-        rows += [{"system": system, "prompt": r, "completion": json.dumps(problems[r])} for r in reports]
+    rows = []
+    for task, (system, times) in _TASKS.items():
+        # pawl holds out the problems of the lowest seeds.
+        seen, shown = {pose(task, "easy", seed)[0] for seed in range(200)}, Counter[str]()
+        for seed in range(1000, 1500):
+            report, action = pose(task, "easy", seed)
+            if report not in seen and shown[completion := json.dumps(action)] < times:
+                seen.add(report)
+                shown[completion] += 1
+                rows.append({"system": system, "prompt": report, "completion": completion})
     return {"demonstrations.jsonl": rows}

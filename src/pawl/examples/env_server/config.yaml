@@ -8,23 +8,23 @@ model:
 sft:
   data: demonstrations.jsonl # columns: system, prompt, completion
   rows_per_step: 4
-  learning_rate: 5e-4
+  learning_rate: 7e-4
+  lr_scheduler_type: linear
 
 env:
   use: openenv
   url: http://127.0.0.1:7860
-  num_prompts: 200
+  num_prompts: 160
   range: [-0.1, 1] # an invalid action earns -0.1
   tasks: # `reset` is what the server is sent
     - reset: {task_id: assign, difficulty: easy}
-      weight: 2
       system: &assign Send a plumber, electrician, locksmith or cleaner. Answer in JSON.
       prompt: "{{ observation.report }}"
     - reset: {task_id: assign, difficulty: hard}
-      weight: 2
       system: *assign
       prompt: "{{ observation.report }}"
     - reset: {task_id: locate, difficulty: hard}
+      weight: 2
       system: Which floor is the fault on? Answer in JSON.
       prompt: "{{ observation.report }}"
 
@@ -35,7 +35,7 @@ sampling:
   max_completion_length: 12
 
 train:
-  max_steps: 25
+  max_steps: 20
   learning_rate: 1.5e-4
 
 run:

@@ -46,8 +46,9 @@ WORDINGS = {
     ("assign", "hard"): ("Forget that {wrong}. Now {right}.", "{right}. Ignore my note that {wrong}."),
     ("locate", "easy"): ("On the {right} floor {fault}.", "{fault} on the {right} floor."),
     ("locate", "hard"): (
-        "{fault} on the {right} floor, not the {wrong}.",
-        "I moved from the {wrong} floor to the {right}, and {fault}.",
+        "{fault} on the {right} floor. I live on the {wrong} floor.",
+        "I live on the {wrong} floor. On the {right}, {fault}.",
+        "On the {right} floor {fault}. The {wrong} floor is fine.",
     ),
 }
 
