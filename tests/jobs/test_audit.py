@@ -206,7 +206,7 @@ def quickly(project, rewards, *overrides, then=None):
                 await job.scorer.score(then, Occasion())
             return found
 
-    with open_job(project, overrides, rewards, None, None, None) as job:
+    with open_job(project, ["train.audit=true", *overrides], rewards, None, None, None) as job:
         return threads.run(work(job))
 
 
