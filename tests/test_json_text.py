@@ -41,6 +41,11 @@ def test_what_is_not_a_whole_json_object_gives_none(text):
     assert last_json_object(text) is None
 
 
+def test_an_escaped_emoji_is_valid_and_half_of_one_is_not():
+    assert last_json_object(r'{"a": ["\ud83d\ude00"]}') == {"a": ["\N{GRINNING FACE}"]}
+    assert last_json_object(r'{"a": ["\ud83d"]}') is last_json_object(r'{"\ud83d": 1}') is None
+
+
 @pytest.mark.parametrize("unit", ["{", '{"', '{"a":', '{"a":[', '{"a":"{', '{"\\"', "{ ", '{"a":1,', '{"a":"{"'])
 def test_a_long_run_of_broken_json_is_crossed_in_one_pass(unit):
     # At this length a quadratic search would not finish.

@@ -8,6 +8,9 @@ from typing import Any
 MAX_DEPTH = 100
 """Deeper objects count as invalid, so that nothing which walks a result runs out of stack."""
 
+HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
+"""JSON's escapes can spell one, and tokenizers crash on it."""
+
 _OPENING = re.compile(r'\{\s*["}]')
 _TOKEN = re.compile(r'\s*("[^"\\\n]*(?:\\.[^"\\\n]*)*"|[{}\[\]:,]|-?\d[\d.eE+-]*|true|false|null)')
 
@@ -30,7 +33,7 @@ def json_object(text: str) -> dict[str, Any] | None:
         value = json.loads(text, parse_constant=_finite, parse_float=_finite)
     except (ValueError, RecursionError):
         return None
-    return value if isinstance(value, dict) and _is_shallow(value) else None
+    return value if isinstance(value, dict) and _is_usable(value) else None
 
 
 def _extent(text: str, start: int) -> tuple[int, int]:
@@ -63,8 +66,10 @@ def _finite(text: str) -> float:
     return number
 
 
-def _is_shallow(value: Any, room: int = MAX_DEPTH) -> bool:
+def _is_usable(value: Any, room: int = MAX_DEPTH) -> bool:
+    if isinstance(value, str):
+        return not HALF_A_CHARACTER.search(value)
     if not isinstance(value, dict | list):
         return True
-    children = value.values() if isinstance(value, dict) else value
-    return room > 0 and all(_is_shallow(child, room - 1) for child in children)
+    children = (*value, *value.values()) if isinstance(value, dict) else value
+    return room > 0 and all(_is_usable(child, room - 1) for child in children)

@@ -69,6 +69,9 @@ def test_the_callers_mapping_is_left_alone():
         ("data:\n  prompt: {{ text }}", 2, "in quotes"),
         ('data:\n  prompt: "\\d"', 2, "single quotes"),
         ("train:\n  seed:\xa01", 2, "no-break space"),
+        ('rewards:\n  - use: "\\ud800"', 2, "half of a character"),
+        ('data:\n  train: "~a\\0"', 2, "NUL"),
+        ('a: "\\U99999999"', 1, "not valid YAML"),
         ("a: &a [*a]", 1, "aliases"),
         ("a: " + "[" * 600, 1, "levels"),
         ("a: !!python/name:os.getcwd", 1, "not valid YAML"),
@@ -82,7 +85,26 @@ def test_broken_yaml_is_refused_with_its_line_and_a_fix(refusal, text, place, ad
 
 def test_aliases_that_multiply_are_refused(refusal):
     levels = [f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 12)]
-    assert "over 100,000 values" in refusal("\n".join(["a0: &a0 x", *levels]))
+    assert "over 20,000 values" in refusal("\n".join(["a0: &a0 x", *levels]))
+
+
+def test_aliases_that_multiply_a_long_text_are_refused(refusal):
+    assert "1,000,000 characters" in refusal(f"a: &a {'x' * 2000}\nb: [{'*a, ' * 501}]")
+
+
+def test_a_large_file_is_refused_before_it_is_parsed_to_its_end(refusal, monkeypatch):
+    assert "cannot be a config" in refusal("[" + "1, " * 400_000)
+    monkeypatch.setattr("pawl.config.yaml_text.MAX_VALUES", 10)
+    assert "Simplify it" in refusal("a: [" + "1, " * 30 + "\n`")
+
+
+def test_an_emoji_that_json_escaped_is_one_character(load):
+    assert load(r'data: {system: "\ud83d\ude00"}').data.system == "\N{GRINNING FACE}"
+
+
+def test_half_a_character_in_a_mapping_is_refused():
+    with pytest.raises(InputError, match=r"rewards\.0\.use holds half of a character"):
+        load_config({"model": {"name": "a/b"}, "rewards": [{"use": "\udc80"}]})
 
 
 def test_an_empty_file_is_refused(tmp_path):

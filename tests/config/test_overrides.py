@@ -54,11 +54,23 @@ def test_a_bad_override_is_the_place_of_its_error(refusal, override, message):
     assert message in shown
 
 
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.train=~user\0", r"data.train=~user\x00  data.train holds a NUL"),
+        ("rewards.0.use=\udc80", r"rewards.0.use=\udc80  This holds half of a character"),
+        ("model.init_kwargs" + ".a" * 20 + "=" + "[" * 20 + "]" * 20, "more than 32 levels"),
+    ],
+)
+def test_an_override_that_could_not_be_saved_is_refused(refusal, override, message):
+    assert message in refusal("", override)
+
+
 @given(
     key=st.sampled_from(
-        ["data.prompt", "sampling.stop", "run", "run.dir", "rewards", "rewards.0", "model.name", "x.0"]
+        ["data.prompt", "sampling.stop", "run", "run.dir", "rewards", "rewards.0", "rewards.0.use", "model.name", "x.0"]
     ),
-    text=st.text("[]{}:,&*!|>'\"#%?-~< \n\ta0.") | st.text(),
+    text=st.lists(st.sampled_from("[]{}:,&*!|>'\"#%?-~< \n\ta0.\0\udc80")).map("".join) | st.text(),
 )
 def test_any_override_is_applied_or_explained(key, text):
     with suppress(InputError):

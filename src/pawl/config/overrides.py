@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from pawl.config.draft import Draft, Key, Origin, dotted
+from pawl.config.draft import Draft, Key, Origin, dotted, require_whole_characters
 from pawl.config.yaml_text import MAX_DEPTH, parse_yaml
 from pawl.errors import InputError
 
@@ -18,13 +18,17 @@ def apply_override(draft: Draft, override: str) -> None:
         )
     name, equals, text = override.partition("=")
     place = f"{name}=..." if len(text) > 40 or (equals and _MAY_HOLD_A_SECRET.search(override)) else override
+    place = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in place)
     parts = name.strip().split(".")
     if not equals or not all(parts) or len(parts) > MAX_DEPTH:
         raise InputError("This is not an override. Write section.key=value, such as train.max_steps=10.", place)
 
     origin = Origin(place, Path.cwd(), text)
+    require_whole_characters(override, "This", place)
     key = _make_room(draft, parts, origin)
     value = _parse_value(text, place)
+    if len(key) + max(map(len, value.origins), default=0) > MAX_DEPTH:
+        raise InputError(f"This nests more than {MAX_DEPTH} levels deep. Simplify it.", place)
     draft.put(key, value.values)
     for replaced in [old for old in draft.origins if old[: len(key)] == key]:
         del draft.origins[replaced]

@@ -21,6 +21,10 @@ def resolve_paths(draft: Draft) -> Iterator[InputError]:
         return ((key, text) for key in keys if isinstance(text := draft.get(key), str) and text)
 
     def absolute(key: Key, text: str) -> str:
+        if "\0" in text:
+            raise InputError(
+                f"{dotted(key)} holds a NUL character, which no path can. Retype it.", draft.origin(key).place
+            )
         return os.path.normpath(draft.origin(key).folder / os.path.expanduser(text))
 
     def items(*key: str) -> list[Key]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.representer import SafeRepresenter
@@ -16,8 +17,13 @@ from pawl.config.draft import Draft, Key, Origin, dotted
 from pawl.errors import InputError
 
 MAX_DEPTH = 32
-MAX_VALUES = 100_000
+MAX_VALUES = 20_000
+MAX_CHARACTERS = 1_000_000
 
+_TOO_LARGE = (
+    f"With its aliases written out, this has over {MAX_VALUES:,} values, {MAX_CHARACTERS:,} characters "
+    f"or {MAX_DEPTH} levels. Simplify it."
+)
 _QUOTE_IT = "Put text that has a colon or braces, such as a template, in quotes."
 _FIXES = {  # by what the parser says
     "'\\t'": "YAML does not allow a tab here. Use spaces.",
@@ -32,16 +38,19 @@ _FIXES = {  # by what the parser says
 
 def parse_yaml(text: str, place: Callable[[int], str], folder: Path) -> Draft:
     """`place` names a line of `text`, and `folder` is what its paths are relative to."""
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f"This has over {MAX_CHARACTERS:,} characters, so it cannot be a config.", place(1))
     yaml = YAML(typ="safe", pure=True)
+    yaml.Composer = _Composer
     origins = {(): Origin(place(1), folder)}
-    built = 0
+    values = characters = 0
 
     def build(node: Node, key: Key, line: int) -> Any:
-        nonlocal built
-        built += 1
-        if built > MAX_VALUES or len(key) > MAX_DEPTH:
-            limits = f"{MAX_VALUES:,} values or {MAX_DEPTH} levels"
-            raise InputError(f"With its aliases written out, this has over {limits}. Simplify it.", place(line))
+        nonlocal values, characters
+        values += 1
+        characters += len(node.value if isinstance(node, ScalarNode) else "") + len(str(key[-1]) if key else "")
+        if values > MAX_VALUES or characters > MAX_CHARACTERS or len(key) > MAX_DEPTH:
+            raise InputError(_TOO_LARGE, place(line))
         origins[key] = Origin(place(line), folder, node.value if isinstance(node, ScalarNode) else None)
         if isinstance(node, SequenceNode):
             return [build(item, (*key, index), _line(item)) for index, item in enumerate(node.value)]
@@ -83,14 +92,35 @@ def parse_yaml(text: str, place: Callable[[int], str], folder: Path) -> Draft:
         fix = next((fix for sign, fix in _FIXES.items() if sign in problem), "Check the quotes and brackets.")
         mark = getattr(error, "problem_mark", None)
         raise InputError(f"This is not valid YAML ({problem}). {fix}", place(mark.line + 1 if mark else 1)) from None
-    except RecursionError:
-        raise InputError(f"This nests more than {MAX_DEPTH} levels deep. Simplify it.", place(1)) from None
-    except (ValueError, LookupError, AssertionError) as error:  # such as `!!int many`, or an unknown %YAML version
+    except (RecursionError, _TooManyNodes):
+        raise InputError(_TOO_LARGE, place(1)) from None
+    except (ValueError, LookupError, OverflowError, AssertionError) as error:  # `!!int many`, "\U99999999", %YAML 9.9
         raise InputError(f"This is not valid YAML ({error}).", place(1)) from None
 
 
 def _line(node: Node) -> int:
     return node.start_mark.line + 1
+
+
+class _TooManyNodes(Exception):
+    pass
+
+
+class _Composer(Composer):
+    _nodes = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """The parser is slow, so it stops as soon as there are more names and values than could be accepted."""
+        self._nodes += 1
+        if self._nodes > 2 * MAX_VALUES:
+            raise _TooManyNodes
+        return super().compose_node(parent, index)
+
+    def compose_scalar_node(self, anchor: Any) -> Any:
+        """JSON, which is also YAML, writes an emoji as two escapes."""
+        node = super().compose_scalar_node(anchor)
+        node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+        return node
 
 
 class _Representer(SafeRepresenter):
