@@ -28,9 +28,17 @@ _NOT_WESTERN = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\
 
 def read_text(path: str | Path) -> str:
     """The text of a user's file in UTF-8, UTF-16 or Windows-1252, with `\\n` line ends and no byte-order mark."""
-    path = Path(path)
+    data = read_bytes(path := Path(path))
+    if b"\0" in data and not _declared_encoding(data):
+        line = data.count(b"\n", 0, data.index(b"\0")) + 1
+        cause = "This is not a text file: it holds NUL bytes."
+        raise InputError(f"{cause} Remove them, or save it as UTF-8 text.", f"{path}:{line}")
+    return _decode(data, path).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_bytes(path: Path) -> bytes:
     try:
-        data = path.read_bytes()
+        return path.read_bytes()
     except FileNotFoundError:
         neighbours = (file.name for file in path.parent.glob("*"))
         raise InputError(f"There is no such file.{did_you_mean(path.name, neighbours)}", str(path)) from None
@@ -38,9 +46,8 @@ def read_text(path: str | Path) -> str:
         raise InputError("This is a folder. Name a file inside it.", str(path)) from None
     except OSError as error:
         raise InputError(f"The file cannot be read: {error.strerror}.", str(path)) from None
-    if b"\0" in data and not _declared_encoding(data):
-        raise InputError("This is not a text file: it holds NUL bytes. Save it as UTF-8 text.", str(path))
-    return _decode(data, path).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    except ValueError:
+        raise InputError("No file can have this name. Retype it.", ascii(str(path))) from None
 
 
 def _declared_encoding(data: bytes) -> str | None:

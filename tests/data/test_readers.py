@@ -2,11 +2,13 @@ import csv
 import datetime
 import json
 import sys
+from contextlib import suppress
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pawl.data.prompts import Templates
 from pawl.data.readers import read_records
 from pawl.errors import InputError
 
@@ -25,6 +27,10 @@ SAVED_AS = {
     "titled.csv": 'Questions, May;;\n;;\n prompt ;answer;\n"Hi, you; there";007;\n;;\nBye;1,000;',
     "spaced.csv": 'prompt, answer\n"Hi, you; there", 007\nBye, "1,000"',
     "joined.csv": ',prompt,answer\n0,"Hi, you; there",007\n,prompt,answer\n0,Bye,"1,000"',
+    "marked.csv": 'prompt,answer\n"Hi, you; there",007\n\ufeff"prompt",answer\nBye,"1,000"',
+    "excel.txt": "Questions\t\nprompt\tanswer\nHi, you; there\t007\nBye\t1,000",
+    "notepad.jsonl.txt": "\n".join(map(json.dumps, ROWS)),
+    "pandas.json": json.dumps({name: {n: row[name] for n, row in enumerate(ROWS)} for name in ROWS[0]}),
 }
 
 
@@ -33,7 +39,7 @@ def values(source, **options):
 
 
 def saved(folder, name, text):
-    (folder / name).write_text(text)
+    (folder / name).write_text(text, encoding="utf-8")
     return folder / name
 
 
@@ -89,15 +95,69 @@ def test_any_cell_that_a_csv_writer_wrote_is_read_back(tmp_path_factory, cells, 
         ("a.csv", "prompt,answer\n", "no rows"),
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": "b"\n{"prompt": "c"}', "a.jsonl:2  This is not valid JSON"),
         ("a.jsonl", '{"prompt": "a", "prompt": "b"}', 'key "prompt" appears twice'),
+        ("a.jsonl", '{"prompt": "a", }', "Remove the comma"),
+        ("a.jsonl", '// May\n{"prompt": "a"}', "no comments"),
+        ("a.jsonl", "{'prompt': 'a'}", "straight double quotes"),
+        ("a.jsonl", '{"prompt": "a\nb"}', "a line break in a text"),
+        ("a.jsonl", r'{"prompt": "\sqrt 2"}', "Write a backslash"),
         ("a.jsonl", '"a"\n5', "a.jsonl:2  A row must be text or a mapping"),
-        pytest.param("a.json", "[" * 100_000, "nests too deeply", id="deep"),
+        pytest.param("a.json", "[" * 100_000, "nests more than 100 levels", id="very deep"),
+        pytest.param("a.jsonl", '{"prompt": ' + "[" * 100 + "]" * 100 + "}", "a.jsonl:1  .*100 levels", id="deep"),
+        pytest.param("a.csv", ",".join(map(str, range(2000))) + "\nx" * 2000, "fewer than 1 in 100", id="sparse"),
         ("a.parquet", "text", "cannot be read as a Parquet file"),
-        ("a.xlsx", "", "Save the sheet as CSV"),
+        ("a.ods", "", "Save it as .xlsx or CSV"),
     ],
 )
 def test_a_file_that_cannot_be_read_for_sure_is_refused(tmp_path, name, text, message):
     with pytest.raises(InputError, match=message):
         read_records(saved(tmp_path, name, text))
+
+
+def test_a_row_past_the_size_limit_is_refused():
+    with pytest.raises(InputError, match=r"rows\[1\]  This row has 251,000,012 characters"):
+        read_records(["fine", {"prompt": "a", "tests": ["x" * 1_000_000] * 251}])
+
+
+def test_a_row_that_holds_itself_is_refused():
+    row = {"prompt": "a"}
+    row["again"] = [row, row]
+    with pytest.raises(InputError, match="100 levels"):
+        read_records([row])
+
+
+@pytest.mark.parametrize("number", ["3,5", "1.234,5", "1 234,5", "1.000"])
+def test_numbers_that_may_have_a_decimal_comma_stay_text_with_a_warning(tmp_path, caplog, number):
+    assert values(saved(tmp_path, "a.csv", f"prompt;answer\na;1.5\nb;{number}"))[1]["answer"] == number
+    assert f'a.csv:3  "{number}" stays as it is written' in caplog.text
+
+
+def test_a_last_row_of_totals_is_pointed_out(tmp_path, caplog):
+    assert len(values(saved(tmp_path, "a.csv", "prompt,n\na,1\nTotal,1"))) == 2
+    assert "a.csv:3  This looks like a row of totals" in caplog.text
+
+
+def test_nan_is_a_missing_value(tmp_path):
+    assert values(saved(tmp_path, "a.jsonl", '{"prompt": "a", "hint": NaN}')) == [{"prompt": "a", "hint": None}]
+
+
+PIECES = [*'[]{}:,;|\t\n "\\\ufeff0', '"prompt"', "prompt", "sep=", "```", "NaN", '[{"role":', '"user"', '"content":']
+
+
+@given(pieces=st.lists(st.sampled_from(PIECES)), suffix=st.sampled_from(["csv", "tsv", "jsonl", "txt"]))
+def test_any_text_gives_prompts_or_is_explained(tmp_path_factory, pieces, suffix):
+    with suppress(InputError):
+        for record in read_records(saved(tmp_path_factory.getbasetemp(), f"any.{suffix}", "".join(pieces))):
+            assert Templates().apply(record.values, record.place).has_prompt
+
+
+@given(
+    rows=st.lists(st.fixed_dictionaries({"prompt": st.text()}, optional={"n": st.lists(st.integers())}), min_size=1),
+    indent=st.sampled_from([None, 1]),
+    as_array=st.booleans(),
+)
+def test_any_rows_written_as_json_are_read_back(tmp_path_factory, rows, indent, as_array):
+    text = "\n".join(json.dumps(part, indent=indent, ensure_ascii=False) for part in ([rows] if as_array else rows))
+    assert values(saved(tmp_path_factory.getbasetemp(), "written.jsonl", text)) == rows
 
 
 def test_rows_with_different_keys_gain_no_null_fields(tmp_path):

@@ -6,7 +6,7 @@ from functools import cache
 
 from pawl.config.settings import DataConfig, SftConfig
 from pawl.data.messages import as_prompt
-from pawl.data.prompts import PROMPT_COLUMNS, RowTemplate, Templates, Templating, require_whole_characters
+from pawl.data.prompts import PROMPT_COLUMNS, RowTemplate, Templates, Templating, require_tokenizable
 from pawl.data.readers import read_records
 from pawl.data.records import Record, find_column, missing_column
 from pawl.episode import Message, Row
@@ -48,7 +48,7 @@ def read_demonstrations(sft: SftConfig, data: DataConfig, templating: Templating
             reply["role"] == "assistant" and (reply["content"].strip() or reply.get("tool_calls")) for reply in replies
         ):
             raise InputError("The answer to imitate is empty. Fill it in or remove the row.", place)
-        require_whole_characters(replies, place)
+        require_tokenizable(replies, place)
         return Demonstration(row, tuple(replies))
 
     columns = {*templates(True, None).variables, *PROMPT_COLUMNS}

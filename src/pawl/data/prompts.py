@@ -9,15 +9,14 @@ from typing import Any
 from jinja2 import StrictUndefined, TemplateSyntaxError, UndefinedError, meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from pawl.data.messages import as_prompt
+from pawl.data.messages import as_prompt, require_short
 from pawl.data.records import find_column, missing_column
 from pawl.episode import Message, Row, Tools
 from pawl.errors import InputError
+from pawl.json_text import HALF_A_CHARACTER
 
 PROMPT_COLUMNS = ("prompt", "messages", "conversations")
 """Without a template, the first of these that a row has is its prompt."""
-
-_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")  # JSON can spell these, and tokenizers crash on them
 
 
 def _printable(value: Any) -> Any:
@@ -149,9 +148,10 @@ def _check(messages: list[Message], place: str) -> None:
     if messages[-1]["role"] == "assistant":
         cause = "The messages end with an assistant turn, so there is nothing to answer."
         raise InputError(f"{cause} Move that turn to a column of its own, such as answer.", place)
-    require_whole_characters(messages, place)
+    require_tokenizable(messages, place)
 
 
-def require_whole_characters(messages: Sequence[Message], place: str) -> None:
-    if any(_HALF_A_CHARACTER.search(message["content"]) for message in messages):
+def require_tokenizable(messages: Sequence[Message], place: str) -> None:
+    require_short(sum(len(message["content"]) for message in messages), place)
+    if any(HALF_A_CHARACTER.search(message["content"]) for message in messages):
         raise InputError("The text holds half of a character, such as a cut emoji (\\ud83d). Remove it.", place)

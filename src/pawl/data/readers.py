@@ -1,15 +1,18 @@
 """Rows from a file, the Hub or a Python object."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from pawl.data.columnar import columnar_records, read_hub, read_parquet
 from pawl.data.json_rows import read_json
-from pawl.data.records import Record, as_record
-from pawl.data.tables import read_table
+from pawl.data.records import Record, as_record, require_within_limits
+from pawl.data.tables import HEADER_WITHIN_ROWS, count_named, read_table
 from pawl.errors import InputError
 from pawl.files import read_text
+
+_WORKBOOK = re.compile(r"(?P<file>.*\.xls[xm])(#(?P<sheet>[^/\\]*))?", re.IGNORECASE | re.DOTALL)
 
 
 def read_records(
@@ -32,15 +35,22 @@ def read_records(
         records = read_hub(name, subset, split, revision)
     elif "://" in name:
         raise InputError("Rows cannot be read from a URL. Download the file, or use hf://owner/name.", name)
+    elif workbook := _WORKBOOK.fullmatch(name):
+        from pawl.data.workbooks import read_workbook  # openpyxl is slow to import
+
+        records = read_workbook(Path(workbook["file"]), workbook["sheet"], columns)
     else:
         records = _read_file(Path(source), columns)
     if not records:
         raise InputError("There are no rows here.", name)
+    for record in records:
+        require_within_limits(record.values, record.place)
     return records
 
 
 def _read_file(path: Path, columns: Collection[str]) -> list[Record]:
-    match path.suffix.lower():
+    # Notepad saves rows.jsonl as rows.jsonl.txt.
+    match Path(re.sub(r"(\.(jsonl?|csv|tsv))\.txt$", r"\1", path.name.lower())).suffix:
         case ".jsonl" | ".ndjson" | ".json":
             return read_json(_unfenced(read_text(path)), path.name, columns)
         case ".csv" | ".tsv":
@@ -48,11 +58,19 @@ def _read_file(path: Path, columns: Collection[str]) -> list[Record]:
         case ".parquet":
             return read_parquet(path)
         case ".txt":
-            lines = enumerate(read_text(path).split("\n"), 1)
-            return [as_record(line.strip(), f"{path.name}:{number}") for number, line in lines if line.strip()]
-        case ".xlsx" | ".xlsm" | ".xls" | ".ods" | ".numbers":
-            raise InputError("Workbooks cannot be read. Save the sheet as CSV (UTF-8).", str(path))
-    raise InputError("Name a .jsonl, .json, .csv, .tsv, .parquet or .txt file, or hf://owner/name.", str(path))
+            return _read_lines(read_text(path), path.name, columns)
+        case ".xls" | ".xlsb" | ".ods" | ".numbers":
+            raise InputError("This kind of workbook cannot be read. Save it as .xlsx or CSV.", str(path))
+    raise InputError("Name a .jsonl, .json, .csv, .tsv, .xlsx, .parquet or .txt file, or hf://owner/name.", str(path))
+
+
+def _read_lines(text: str, name: str, columns: Collection[str]) -> list[Record]:
+    """One prompt a line, unless there is a header: Excel saves a sheet with tabs as .txt."""
+    lines = text.split("\n")
+    headers = [lines[0], *(line for line in lines[:HEADER_WITHIN_ROWS] if "\t" in line)]
+    if any(count_named(header.split("\t"), columns) for header in headers):
+        return read_table(text, name, columns)
+    return [as_record(line.strip(), f"{name}:{number}") for number, line in enumerate(lines, 1) if line.strip()]
 
 
 def _unfenced(text: str) -> str:

@@ -3,9 +3,15 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from pawl.errors import InputError, did_you_mean
+from pawl.json_text import MAX_DEPTH
+
+MAX_ROW_CHARACTERS = 250_000_000
+"""Generous, because the tests of one programming problem can take tens of megabytes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +29,29 @@ def as_record(item: Any, place: str) -> Record:
     raise InputError(f'A row must be text or a mapping such as {{"prompt": "..."}}, not {item!r:.40}.', place)
 
 
+def require_within_limits(value: Any, place: str) -> None:
+    """Whatever later walks a row or writes it out can then do so without a check of its own."""
+
+    def size(value: Any, depth: int) -> int:
+        if isinstance(value, str):
+            return len(value)
+        if not isinstance(value, dict | list | tuple):
+            return 1
+        if depth == MAX_DEPTH:
+            raise too_deep(place)
+        items = chain(value, value.values()) if isinstance(value, dict) else value
+        return sum(size(item, depth + 1) for item in items)
+
+    if (characters := size(value, 0)) > MAX_ROW_CHARACTERS:
+        cause = f"This row has {characters:,} characters, and the limit is {MAX_ROW_CHARACTERS:,}."
+        raise InputError(f"{cause} Keep large values in files of their own, and put their paths in the row.", place)
+
+
+def too_deep(place: str) -> InputError:
+    return InputError(f"This row nests more than {MAX_DEPTH} levels deep. Flatten it.", place)
+
+
+@lru_cache(maxsize=4096)  # every row asks about the same few names
 def plain_name(column: str) -> str:
     """What is left of a column's name when case and spacing are ignored: `Question Text` is `question_text`."""
     return re.sub(r"[\s_-]+", "_", column.strip().lower())

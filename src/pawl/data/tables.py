@@ -3,8 +3,9 @@
 import csv
 import io
 import logging
+import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -14,6 +15,11 @@ from pawl.errors import InputError
 log = logging.getLogger(__name__)
 
 HEADER_WITHIN_ROWS = 20
+MAX_EMPTY_GRID = 1_000_000
+MAX_CELLS_PER_WRITTEN = 100
+"""Each row gets every column, so a long header over short rows would fill the memory from a small file."""
+
+_DECIMAL_COMMA = re.compile(r"[-+]?\d[\d. \xa0\u202f]{0,20},\d+|[-+]?[1-9]\d{0,2}(\.\d{3})+")
 
 csv.field_size_limit(2**31 - 1)  # the default, 131,072 characters, is less than a long prompt
 
@@ -33,19 +39,24 @@ def read_table(text: str, name: str, columns: Collection[str]) -> list[Record]:
     if any(line < header_line and not cells[0].startswith("sep=") for line, cells in rows):
         log.warning("%s: the header is on line %d, so the lines above it were skipped.", name, header_line)
     rows = [(line, cells) for line, cells in rows if line >= header_line]
-    return _records(rows, name) if rows else []
+    if delimiter == ";":  # which spreadsheets choose where the comma is the decimal mark
+        _warn_of_decimal_commas(rows, name)
+    return table_records(rows, name) if rows else []
+
+
+def count_named(cells: Iterable[str], columns: Collection[str]) -> int:
+    """How many of `columns` these cells would name, if they were the header."""
+    return len(set(map(plain_name, columns)) & {plain_name(cell.strip(' "')) for cell in cells})
 
 
 def _find_header(text: str, name: str, columns: Collection[str]) -> tuple[str, int, list[str]]:
-    wanted = set(map(plain_name, columns))
-
     def likelihood(candidate: tuple[str, int, list[str]]) -> tuple[int, ...]:
         _, line, cells = candidate
-        return len(wanted & {plain_name(cell.strip(' "')) for cell in cells}), -line, len(cells)
+        return count_named(cells, columns), -line, len(cells)
 
     candidates = (
         (delimiter, line, cells)
-        for delimiter in ("\t,;|" if name.lower().endswith(".tsv") else ",\t;|")  # the first wins a tie
+        for delimiter in ("\t,;|" if name.lower().endswith((".tsv", ".txt")) else ",\t;|")  # the first wins a tie
         for line, cells in islice(_rows(text[:100_000], name, delimiter=delimiter), HEADER_WITHIN_ROWS)
         if not cells[0].startswith("sep=")  # Excel's note of the delimiter
     )
@@ -66,17 +77,27 @@ def _rows(text: str, name: str, **dialect: Any) -> Iterator[tuple[int, list[str]
         raise InputError(cause, f"{name}:{line}") from None
 
 
-def _records(rows: list[tuple[int, list[str]]], name: str) -> list[Record]:
+def _warn_of_decimal_commas(rows: list[tuple[int, list[str]]], name: str) -> None:
+    """1,234 may be a fraction, a thousand or a list of two, so the text is not changed."""
+    numbers = ((line, cell) for line, cells in rows for cell in cells if _DECIMAL_COMMA.fullmatch(cell))
+    for line, cell in islice(numbers, 1):
+        advice = "If this file has decimal commas and a reward reads numbers, write them as 1234.5."
+        log.warning('%s:%d  "%.30s" stays as it is written. %s', name, line, cell, advice)
+
+
+def table_records(rows: list[tuple[int, list[str]]], name: str) -> list[Record]:
+    """The first of `rows` is the header."""
     header_line, header = rows[0]
     names = [cell.strip() for cell in header]
     if twice := [column for column, count in Counter(names).items() if column and count > 1]:
         raise InputError(f'Two columns are called "{twice[0]}". Rename one.', f"{name}:{header_line}")
     width = max(index for index, column in enumerate(names) if column) + 1
+    refuse_an_empty_grid(len(rows) * width, sum(len(cells) for _, cells in rows), name)
 
     records = []
     oddities: dict[str, int] = {}
     for line, cells in rows[1:]:
-        if cells == header:
+        if cells[0].lstrip("\ufeff").strip(' "') == names[0] and cells[1:] == header[1:]:  # files were joined
             oddities.setdefault("the header is repeated, and was skipped", line)
             continue
         if any(cell.strip() for cell in cells[width:]):
@@ -88,6 +109,22 @@ def _records(rows: list[tuple[int, list[str]]], name: str) -> list[Record]:
         if values.pop("", "").strip():
             oddities.setdefault("a column has no name, and was skipped", line)
         records.append(Record(values, f"{name}:{line}"))
+    report(oddities, name)
+    line, cells = rows[-1]
+    if records and plain_name(cells[0]).rstrip(":") in ("total", "totals", "grand_total", "sum"):
+        log.warning(
+            "%s:%d  This looks like a row of totals, but was read like any other. If it is one, remove it.", name, line
+        )
+    return records
+
+
+def refuse_an_empty_grid(cells: int, written: int, name: str) -> None:
+    if cells > max(MAX_EMPTY_GRID, MAX_CELLS_PER_WRITTEN * written):
+        cause = f"This table spans {cells:,} cells, and fewer than 1 in {MAX_CELLS_PER_WRITTEN} of them are written."
+        raise InputError(f"{cause} Remove the columns that are not used.", name)
+
+
+def report(oddities: Mapping[str, int], name: str) -> None:
+    """`oddities` gives the line on which each was first met."""
     for oddity, line in oddities.items():
         log.warning("%s:%d  Here, and perhaps further on, %s.", name, line, oddity)
-    return records
