@@ -47,6 +47,7 @@ def test_each_side_has_its_own_system_message_settings_and_view():
     ("playing", "line", "heard"),
     [
         ({}, "<think>a plan</think>\nHello.", "Hello."),
+        ({}, "[THINK]a plan[/THINK]Hello.", "Hello."),
         ({}, "<think>a plan that was cut off", "..."),
         ({"template": FORGETFUL}, "a plan</think>Hello.", "Hello."),
         ({"template": FORGETFUL}, "a plan that was cut off", "..."),

@@ -26,7 +26,7 @@ def leave(): sys.exit(3)
 async def leave_later(): sys.exit(3)
 def first(): return next(iter([]))
 def colour(name: Annotated[str, AfterValidator(lambda name: {"red": 1}[name])]): return name
-def stuck(): threading.Event().wait(1)
+def stuck(): threading.Event().wait(30)
 async def stuck_later(): await asyncio.Event().wait()
 def untyped(a): ...
 def starred(*numbers: int): ...

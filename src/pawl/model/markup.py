@@ -8,9 +8,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from pawl.episode import Tokens
+from pawl.episode import REASONING_TAG, Tokens
 
-REASONING_TAG = re.compile(r"[<\[]/?(\w+:)?(think|thinking|thought|reasoning)[>\]]", re.IGNORECASE)
 _CALL_TAG = re.compile(r"<\|?/?(tool_call(_start|_end)?|python_tag|arg_key|arg_value)\|?>|\[(TOOL_CALLS|ARGS)\]")
 _RESULT_TAG = re.compile(r"</?tool_response>")
 

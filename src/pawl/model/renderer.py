@@ -8,10 +8,10 @@ from typing import Any
 from jinja2 import TemplateError
 
 from pawl.config.settings import ModelConfig
-from pawl.episode import Message, Tokens, Tools, Turn
+from pawl.episode import REASONING_TAG, Message, Tokens, Tools, Turn
 from pawl.errors import InputError
 from pawl.files import read_text
-from pawl.model.markup import REASONING_TAG, Markup
+from pawl.model.markup import Markup
 from pawl.model.tool_prompt import ToolSupport
 
 

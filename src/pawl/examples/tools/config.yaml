@@ -39,10 +39,9 @@ sampling:
   max_completion_length: 36
 
 train:
-  max_steps: 16
+  max_steps: 12
   prompts_per_step: 6
   learning_rate: 2.0e-4
-  token_budget: 3072 # each pack runs the worked examples again, so a few large packs are faster than many small ones
 
 gate:
   by: asks_for
