@@ -19,7 +19,13 @@ from tests import tiny
 from tests.projects import outcome, write_project
 
 COMMANDS = {"train": {}, "sft": {}, "improve": {"rounds": 2}}
-SETTINGS = ("train.max_steps=4", "train.learning_rate=3e-2", "run.save_steps=2", "run.save_total_limit=1", "run.eval_steps=2")
+SETTINGS = (
+    "train.max_steps=4",
+    "train.learning_rate=3e-2",
+    "run.save_steps=2",
+    "run.save_total_limit=1",
+    "run.eval_steps=2",
+)
 _CHANGES = ("open", "os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.truncate", "os.chmod")
 
 _processes = multiprocessing.get_context("forkserver")  # which imports torch once

@@ -1,6 +1,7 @@
 """JSON over HTTP, with what every server that pawl calls needs: a key, limits, time-outs and retries."""
 
 import asyncio
+import ipaddress
 import json
 import os
 from collections.abc import Callable
@@ -56,8 +57,22 @@ def secret(variable: str | None) -> str | None:
     return key
 
 
-def is_loopback(url: str) -> bool:
-    return urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
+def without_key(reply: bytes, key: str | None) -> bytes:
+    """A gateway can put it even in a model's reply."""
+    return reply.replace(key.encode(), b"***") if key and len(key) >= _SHORTEST_REAL_KEY else reply
+
+
+def shown(reply: Any, key: str | None) -> str:
+    """For a message. Some servers repeat the key that they refuse."""
+    text = reply if isinstance(reply, str) else json.dumps(reply, default=repr)
+    return " ".join((text.replace(key, "***") if key else text)[:300].split())
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
 
 
 def retrying(retries: int) -> AsyncRetrying:
@@ -74,18 +89,13 @@ def retrying(retries: int) -> AsyncRetrying:
 class Endpoint:
     """It connects on first use, and after `close` it can serve another event loop."""
 
-    def __init__(
-        self, url: str, api_key_env: str | None, timeout: float | None, concurrency: int | None = None
-    ) -> None:
-        self.url, self._key, self._timeout, self._concurrency = url, secret(api_key_env), timeout, concurrency
-        self._open: tuple[httpx.AsyncClient, asyncio.Semaphore] | None = None
+    def __init__(self, url: str, api_key_env: str | None, timeout: float | None) -> None:
+        self.url, self._key, self._timeout = url, secret(api_key_env), timeout
+        self._client: httpx.AsyncClient | None = None
 
     async def call(self, path: str, body: Any = None, *, read: Callable[[Any], T], retries: int = 0) -> T:
-        """POST `body`, or GET without one. `read` gets the reply's JSON, or else its text, and raises if it is garbage.
-
-        A request keeps its place among the concurrent ones while it waits to try again, so a busy server gets fewer.
-        """
-        client, places = self._connect()
+        """POST `body`, or GET without one. `read` gets the reply's JSON or its text, and raises if it is garbage."""
+        client = self._client = self._client or self._connect()
 
         async def attempt() -> T:
             reply = await self._send(client, path, body)
@@ -94,25 +104,21 @@ class Endpoint:
             except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
                 raise Unavailable(f"the reply was not in the expected form: {self._shown(reply)}") from None
 
-        async with places:
-            return await retrying(retries)(attempt)
+        return await retrying(retries)(attempt)
 
     async def close(self) -> None:
-        opened, self._open = self._open, None
-        if opened:
-            await opened[0].aclose()
+        client, self._client = self._client, None
+        if client:
+            await client.aclose()
 
-    def _connect(self) -> tuple[httpx.AsyncClient, asyncio.Semaphore]:
-        if self._open is None:
-            client = httpx.AsyncClient(
-                headers={"Content-Type": "application/json"}
-                | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
-                timeout=None,  # httpx's own would let a server drip one byte at a time for ever
-                limits=httpx.Limits(max_connections=None, max_keepalive_connections=64, keepalive_expiry=3),
-                trust_env=not is_loopback(self.url),
-            )
-            self._open = client, asyncio.Semaphore(self._concurrency or 2**31)
-        return self._open
+    def _connect(self) -> httpx.AsyncClient:
+        return httpx.AsyncClient(
+            headers={"Content-Type": "application/json"}
+            | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
+            timeout=None,  # httpx's own would let a server drip one byte at a time for ever
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=64, keepalive_expiry=3),
+            trust_env=not is_loopback(urlsplit(self.url).hostname),
+        )
 
     async def _send(self, client: httpx.AsyncClient, path: str, body: Any) -> Any:
         address = urlsplit(self.url)
@@ -129,9 +135,7 @@ class Endpoint:
             raise Unavailable(f"there was no reply within {self._timeout:g} s") from None
         except httpx.HTTPError as error:
             raise Unavailable(f"the connection failed ({self._shown(str(error) or type(error).__name__)})") from None
-        if self._key and len(self._key) >= _SHORTEST_REAL_KEY:  # a gateway can put it even in a model's reply
-            content = content.replace(self._key.encode(), b"***")
-        reply, status = _parsed(content), response.status_code
+        reply, status = _parsed(without_key(bytes(content), self._key)), response.status_code
         if status in _PASSING or status >= 500:
             raise Unavailable(f"HTTP {status}: {self._shown(_complaint(reply))}", _retry_after(response), status)
         if status >= 300:
@@ -139,12 +143,10 @@ class Endpoint:
         return reply
 
     def _shown(self, reply: Any) -> str:
-        """Some servers repeat the key that they refuse."""
-        text = reply if isinstance(reply, str) else json.dumps(reply)
-        return " ".join((text.replace(self._key, "***") if self._key else text)[:300].split())
+        return shown(reply, self._key)
 
 
-def _parsed(content: bytearray) -> Any:
+def _parsed(content: bytes) -> Any:
     try:
         return json.loads(content)
     except (ValueError, RecursionError):

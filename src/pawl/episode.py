@@ -132,12 +132,17 @@ class Group:
 
 def after_reasoning(message: str) -> str | None:
     """What follows the reasoning block, or None if the block never closes."""
-    text = message.rpartition("</think>")[2]
-    return None if "<think>" in text else text
+    text, unclosed, _ = _past_reasoning(message)
+    return None if unclosed else text
 
 
 def spoken(message: str) -> str:
     """What a message says to others: all but its reasoning."""
-    tags = list(REASONING_TAG.finditer(message))
-    start = max((tag.end() for tag in tags if "/" in tag[0]), default=0)
-    return message[start : min((tag.start() for tag in tags if tag.start() >= start), default=len(message))].strip()
+    return _past_reasoning(message)[0].strip()
+
+
+def _past_reasoning(message: str) -> tuple[str, str, str]:
+    """Any tag but `<think>` has to open the message, so that `[thought]` in the middle of an answer hides nothing."""
+    found = REASONING_TAG.match(message.lstrip())
+    opening = found[0] if found and "/" not in found[0] else "<think>"
+    return message.rpartition(f"{opening[0]}/{opening[1:]}")[2].partition(opening)

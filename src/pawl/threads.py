@@ -11,6 +11,7 @@ import queue
 import threading
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -81,13 +82,24 @@ class DaemonThread:
 
 
 async def all_of(jobs: Iterable[Awaitable[T]]) -> list[T]:
-    """Like `asyncio.gather`, but the first failure ends the rest."""
-    tasks = [asyncio.ensure_future(job) for job in jobs]
+    """Like `asyncio.gather`, but the first failure ends the rest, and each is cancelled once and can clean up."""
+    if not (tasks := [asyncio.ensure_future(job) for job in jobs]):
+        return []
     try:
-        return await asyncio.gather(*tasks)
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+        return [task.result() for task in tasks if task.done()]  # unless all are done, one of these raises
     except BaseException:
         await cancel(tasks)
         raise
+
+
+async def to_the_end(job: Awaitable[T]) -> T:
+    """For saving work on the way out, which a further signal must not cut short."""
+    task = asyncio.ensure_future(job)
+    while not task.done():
+        with suppress(asyncio.CancelledError):
+            await asyncio.wait([task])
+    return task.result()
 
 
 async def cancel(tasks: Collection[asyncio.Future[Any]]) -> None:
@@ -95,6 +107,19 @@ async def cancel(tasks: Collection[asyncio.Future[Any]]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class Slots:
+    """A limit on calls at once. A semaphore serves only one event loop, and a job can outlive several."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._current: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
+
+    def __call__(self) -> asyncio.Semaphore:
+        if (loop := asyncio.get_running_loop()) not in self._current:
+            self._current = {loop: asyncio.Semaphore(self._count)}
+        return self._current[loop]
 
 
 def on_passing_thread(function: Callable[[], T]) -> T:

@@ -111,3 +111,16 @@ def test_an_empty_file_is_refused(tmp_path):
     (tmp_path / "job.yaml").touch()
     with pytest.raises(InputError, match="holds no settings"):
         load_config(tmp_path / "job.yaml")
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        {"use": "mine.py:Game", "options": {"client": {"openai_api_key": "sk-hidden"}}},
+        {"use": "http", "url": "http://127.0.0.1:1", "tasks": [{"reset": {"token": "sk-hidden"}}]},
+    ],
+)
+def test_an_environment_s_options_cannot_hold_a_key(env):
+    with pytest.raises(InputError, match="saved with the run") as refusal:
+        load_config({"model": {"name": "a/b"}, "env": env})
+    assert "sk-hidden" not in str(refusal.value)

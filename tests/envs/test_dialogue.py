@@ -22,7 +22,7 @@ class Counterpart:
         await asyncio.sleep(0)
         if isinstance(reply := self.replies.pop(0), Exception):
             raise reply
-        return Reply(reply)
+        return reply if isinstance(reply, Reply) else Reply(reply)
 
 
 def talk(chat, lines, problem=None, playing=None, **settings):
@@ -103,3 +103,8 @@ def test_a_counterpart_that_fails_leaves_the_episode_unscored_with_the_cause(ope
     (episode,) = talk(Counterpart(Unanswered("it is down")), ["Hello."], opens=opens)
     assert (episode.stop_reason, episode.has_failed, len(episode.turns)) == ("env_error", True, turns)
     assert episode.notes == {"env/error": "the counterpart did not answer: it is down"}
+
+
+def test_a_counterpart_that_is_cut_off_while_it_reasons_says_nothing_to_the_policy():
+    (episode,) = talk(Counterpart(Reply("<think>The word is zib, so", is_cut_off=True)), ["Tell me."])
+    assert (episode.ending, len(episode.replies)) == ("env_error", 1)

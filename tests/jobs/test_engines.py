@@ -71,3 +71,8 @@ def test_a_stalled_server_ends_the_run_with_a_checkpoint_that_resumes(url, proje
 def test_a_4_bit_trainer_works_with_a_server_that_is_not_quantised(url, project):
     result = pawl.train(project, *through(url), *SHORT, "model.quantize=4bit")
     assert all(line["grad_norm"] and line["logprob_gap"] > 1e-3 for line in lines(result.run_dir / "metrics.jsonl"))
+
+
+def test_a_quantised_base_is_examined_as_it_is_held_and_not_as_the_server_holds_it(url, project):
+    held, served_whole = (pawl.eval(project, *more).metrics for more in (["model.quantize=4bit"], through(url)))
+    assert pawl.eval(project, *through(url), "model.quantize=4bit").metrics == held != served_whole

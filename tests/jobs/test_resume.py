@@ -135,7 +135,7 @@ def test_a_run_stopped_at_the_gate_needs_no_checkpoint_to_finish(project, monkey
 def test_a_verdict_is_not_rolled_again_and_never_outlives_its_adapter(project):
     first = pawl.train(project)
     written = (first.run_dir / "gate.json").stat().st_mtime_ns
-    assert pawl.train(project, resume=True).verdict == first.verdict
+    assert pawl.train(project, "sampling.timeout=5", resume=True).verdict == first.verdict
     assert (first.run_dir / "gate.json").stat().st_mtime_ns == written
 
     shorter = pawl.train(project, "sampling.max_completion_length=2", resume=True).verdict

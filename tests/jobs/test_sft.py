@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -108,3 +109,11 @@ def test_a_warm_start_needs_no_prompts_or_rewards(base, tmp_path):
         pawl.sft(config)
     run = pawl.sft(config | {"sft": {"data": str(tmp_path / "demos.csv"), "rows_per_step": 1}})
     assert lines(run.run_dir / "metrics.jsonl")[0]["trained_tokens"] == 4
+
+
+def test_a_run_cannot_resume_over_another_warm_start(warm):
+    run = pawl.train(warm, *GATE_OFF, "train.max_steps=1")
+    shutil.rmtree(run.run_dir / "sft")
+    (demos := warm.parent / "demos.jsonl").write_text(demos.read_text().replace("ZQ", "QZ"))
+    with pytest.raises(pawl.InputError, match="warm start that this run began from has changed"):
+        pawl.train(warm, *GATE_OFF, "train.max_steps=2", resume=True)

@@ -109,3 +109,11 @@ def test_score_centering_has_the_gradient_of_its_formula(seed):
     )
     expected = torch.cat([part.flatten() for part in torch.autograd.grad(loss, parameters)])
     assert_same(gradients(learner, [sampled_by(logq, token, 2.0)])[1][0], expected)
+
+
+def test_a_stale_token_that_has_become_far_likelier_has_a_capped_weight():
+    fresh, stale = learner_for(), learner_for()
+    _, (expected,) = gradients(fresh, [example(fresh, PROMPT, [8], -1.0)])
+    old = example(stale, PROMPT, [8], -1.0, gap=-5.0)
+    _, (found,) = gradients(stale, [replace(old, turns=(replace(old.turns[0], policy_version=-1),))])
+    assert_same(found, 3 * expected)

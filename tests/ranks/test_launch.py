@@ -83,6 +83,23 @@ def test_a_rank_that_dies_ends_the_job_with_a_message_and_a_checkpoint(project, 
     assert set(Counter(line["group"] for line in lines(run_dir / "rollouts.jsonl")).values()) == {8}
 
 
+def test_a_signal_to_every_rank_lets_the_step_end_and_be_saved(project, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, itertools, psutil\n"
+        "from pawl.learn.backprop import LocalBackprop as B\n"
+        "run, passes = B.run, itertools.count()\n"
+        "def signalling(*given):\n"
+        "    if next(passes) == 2:\n"
+        f"        [p.terminate() for p in psutil.Process().parent().children() if {str(project)!r} in p.cmdline()]\n"
+        "    return run(*given)\n"
+        "B.run = signalling\n"
+    )
+    preempted = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    first, second = launch("pawl", "train", project, *GATE_OFF, "train.num_iterations=2", second_environment=preempted)
+    assert (first[0], "told to stop" in second[2]) == (143, True), first[2] + second[2]
+    assert [folder.name for folder in project.parent.glob("runs/config/checkpoints/*")] == ["step-000002"]
+
+
 def test_a_sharded_base_takes_a_warm_start_trains_through_a_server_and_is_gated(project, base):
     (project.parent / "demos.csv").write_text("text,completion\n1 bird,Z\n2 birds,ZZ\n")
     warm_start = f"sft={{data: {project.parent}/demos.csv, max_steps: 2}}"

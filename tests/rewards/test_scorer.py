@@ -110,3 +110,7 @@ def test_a_saved_object_works_again_if_it_is_importable_and_otherwise_says_what_
 def test_a_bad_entry_from_python_is_bad_input(entry, complaint):
     with pytest.raises(InputError, match=complaint):
         scorer(entry)
+
+
+def test_an_episode_that_its_environment_never_paid_earns_nothing_even_alone():
+    assert score([{"use": "env"}], ["gave up"]).episodes[0].reward == 0

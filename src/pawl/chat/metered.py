@@ -1,11 +1,9 @@
 """Counting what a frozen model is asked, limiting how much at once, and stopping at its budget."""
 
-import asyncio
-from functools import lru_cache
-
 from pawl.chat.chat import Ask, Chat, Reply
 from pawl.config.chat import ChatSettings
 from pawl.errors import RunError
+from pawl.threads import Slots
 
 
 class Metered:
@@ -15,10 +13,10 @@ class Metered:
         self.name, self._settings, self._chat, self.identity = name, settings, chat, chat.identity
         self.calls = self.tokens = 0
         at_once = (settings.url and settings.concurrency) or 2**31  # a local engine does its own batching
-        self._places = lru_cache(maxsize=1)(lambda loop: asyncio.Semaphore(at_once))
+        self._places = Slots(at_once)
 
     async def reply(self, ask: Ask) -> Reply:
-        async with self._places(asyncio.get_running_loop()):
+        async with self._places():
             for setting, spent in (("max_calls", self.calls), ("max_spent_tokens", self.tokens)):
                 if (budget := getattr(self._settings, setting)) is not None and spent >= budget:
                     cause = f"{self.name} has used its budget ({setting}: {budget:,})."

@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import re
+from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -11,6 +12,7 @@ from pawl.chat.chat import MOST_ALTERNATIVES, Ask, Reply, TooLong, Unanswered
 from pawl.config.chat import ChatSettings
 from pawl.endpoint import Endpoint, Refused, Unavailable
 from pawl.errors import InputError, RunError, did_you_mean
+from pawl.text import whole_characters
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +32,11 @@ class ServerChat:
         self._endpoint = Endpoint(url, settings.api_key_env, settings.timeout)
         self.identity = json.dumps([url, settings.model, settings.chat_template_kwargs])
         self._left_out: set[str] = {"max_completion_tokens"}
+        self._opens_thinking = False
 
     async def reply(self, ask: Ask) -> Reply:
         try:
-            return await self._complete(ask, self._settings.retries)
+            return self._with_opening_tag(await self._complete(ask, self._settings.retries))
         except Unavailable as failure:
             raise Unanswered(f"{failure}, at the last of {self._settings.retries + 1} tries") from None
         except Refused as refusal:
@@ -49,7 +52,7 @@ class ServerChat:
         hello = Ask(({"role": "user", "content": "Say yes."},), most, alternatives=alternatives)
         url, variable = self._endpoint.url, self._settings.api_key_env
         try:
-            reply = await self._complete(hello, self._settings.retries)
+            reply = self._with_opening_tag(await self._complete(hello, self._settings.retries))
         except Unavailable as failure:
             raise InputError(
                 f"{url} does not answer: {failure}. Start the server, or correct `url`.", self._name
@@ -62,9 +65,18 @@ class ServerChat:
             raise InputError(f"{url} refuses the request. {refusal}\n{fix}", self._name) from None
         if needs_probabilities and not reply.first_tokens:
             raise InputError(f"{url} gives no token probabilities. Use `mode: grade`, or another server.", self._name)
+        if not needs_probabilities and ("think>" in reply.text or (reply.is_cut_off and not reply.text)):
+            fix = "If it is cut off, raise that, or set chat_template_kwargs: {enable_thinking: false}."
+            log.warning("%s thinks before it answers, and its max_tokens is %d. %s", self._name, most, fix)
 
     async def close(self) -> None:
         await self._endpoint.close()
+
+    def _with_opening_tag(self, reply: Reply) -> Reply:
+        """Some templates write `<think>` for the model, so that reasoning which is cut off would pass for an answer."""
+        self._opens_thinking |= "</think>" in reply.text and "<think>" not in reply.text
+        is_reasoning = self._opens_thinking and reply.is_cut_off and "think>" not in reply.text
+        return replace(reply, text=f"<think>{reply.text}") if is_reasoning else reply
 
     async def _complete(self, ask: Ask, retries: int) -> Reply:
         """Servers differ in the optional fields that they take, and name the one that they refuse."""
@@ -123,6 +135,6 @@ def _reply(reply: Any) -> Reply:
             if (logprob := entry["logprob"]) is not None and logprob < 1e-3:  # which NaN is not
                 first_tokens[str(entry["token"])] = first_tokens.get(entry["token"], 0.0) + math.exp(logprob)
     spent = (reply.get("usage") or {}).get("total_tokens") or 0
-    # JSON can spell half of a character, which no tokenizer takes.
-    text = text.encode(errors="replace").decode()
-    return Reply(text, choice.get("finish_reason") == "length", max(0, int(spent)), first_tokens or None)
+    return Reply(
+        whole_characters(text), choice.get("finish_reason") == "length", max(0, int(spent)), first_tokens or None
+    )

@@ -75,7 +75,10 @@ def terminal(as_json: bool) -> Iterator[Show]:
             if not error.strerror:
                 raise
             fail(f"{error.filename or 'A file operation failed'}: {error.strerror}.", 1)
+    if is_follower:  # a launcher would take its exit code for a crash
+        raise typer.Exit
 
 
 def _terminate(*_: object) -> NoReturn:
+    signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm and torchrun each send one
     raise Terminated

@@ -1,10 +1,10 @@
 """The keys that choose a frozen model, wherever one is needed."""
 
-from typing import Any, Self
+from typing import Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from pawl.config.section import Section, Url, Variable
+from pawl.config.section import Options, Section, Url, Variable
 
 
 class ChatSettings(Section):
@@ -20,7 +20,7 @@ class ChatSettings(Section):
     """Draw from the likeliest tokens that together hold this much probability."""
     max_tokens: PositiveInt = 512
     """The longest reply."""
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: Options | None = None
     """Variables for its chat template, such as `{enable_thinking: false}`. Default for the base: the policy's."""
     timeout: PositiveFloat | None = 120
     """Seconds for one request to a server."""

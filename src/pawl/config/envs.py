@@ -19,7 +19,7 @@ from pydantic import (
 
 from pawl.config.chat import ChatSettings
 from pawl.config.scoring import Range, ascending
-from pawl.config.section import Section, Url, Variable
+from pawl.config.section import Options, Section, Url, Variable
 from pawl.errors import did_you_mean
 
 
@@ -42,7 +42,7 @@ class EpisodeLimits(Section):
     max_total_tokens: PositiveInt | None = None
     """The tokens of an episode, its prompt included. Default: the model's context."""
     max_seconds: PositiveFloat | None = None
-    """The time that an episode may spend waiting for its environment. One that runs out is unscored."""
+    """The time that an episode may wait for its environment, queues included. One that runs out is unscored."""
 
 
 class Counterpart(ChatSettings):
@@ -90,7 +90,7 @@ class PayingEnv(EpisodeLimits):
 class ClassEnv(PayingEnv):
     """The user's own class."""
 
-    options: dict[str, Any] = Field({})
+    options: Options = Field({})
     """Keyword arguments for the class."""
 
     @model_validator(mode="before")
@@ -113,7 +113,7 @@ class ClassEnv(PayingEnv):
 class Task(Section):
     """One kind of problem on a server."""
 
-    reset: dict[str, Any] = Field({})
+    reset: Options = Field({})
     """What the server is sent to start an episode."""
     name: str | None = None
     """Its name in metrics. Default: the values in `reset`."""

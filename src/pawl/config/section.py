@@ -1,10 +1,16 @@
 """What every group of settings has in common."""
 
+import json
 import re
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ConfigDict
+
+_CREDENTIAL = re.compile(
+    r'"((?:\w*[_-])?(?:api[_-]?key|secret_key|password|authorization|(?:auth|access|api|bearer|hf)_token)|token)": "',
+    re.I,
+)
 
 
 class Section(BaseModel):
@@ -13,7 +19,7 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
 
 
-# Settings are saved with the run, so these two refuse a secret, and do not repeat it in their messages.
+# Settings are saved with the run, so these refuse a secret, and do not repeat it in their messages.
 
 
 def _address(url: str) -> str:
@@ -35,5 +41,12 @@ def _variable(name: str) -> str:
     return name
 
 
+def _no_credentials(options: dict[str, Any]) -> dict[str, Any]:
+    if found := _CREDENTIAL.search(json.dumps(options, default=str, skipkeys=True)):
+        raise ValueError(f'is saved with the run, so it must not hold "{found[1]}". Take that from the environment.')
+    return options
+
+
+Options = Annotated[dict[str, Any], AfterValidator(_no_credentials)]
 Url = Annotated[str, AfterValidator(_address)]
 Variable = Annotated[str, AfterValidator(_variable)]

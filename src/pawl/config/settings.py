@@ -145,7 +145,7 @@ class SamplingConfig(Section):
     engine: Literal["builtin", "vllm-server", "vllm-colocate"] = "builtin"
     """What samples the answers."""
     urls: list[Url] = Field([], validate_default=True)
-    """For `vllm-server`: the servers. They must see the run folder at the same path."""
+    """For `vllm-server`: the servers. They must see the run folder's parent at the same path."""
     api_key_env: Variable | None = None
     """For `vllm-server`: the environment variable that holds the servers' key."""
     timeout: PositiveFloat = 600

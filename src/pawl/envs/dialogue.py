@@ -57,7 +57,10 @@ class Script:
             raise EnvFailure(f"the counterpart did not answer: {failure}") from None
         except InputError as error:
             raise RunError(f"env.counterpart  {error}") from error
-        return as_text(spoken(reply.text)) or _SILENCE
+        if not (said := as_text(spoken(reply.text))) and reply.is_cut_off:
+            fix = "Raise its max_tokens, or turn its thinking off in chat_template_kwargs"
+            raise EnvFailure(f"the counterpart was cut off before it had said anything. {fix}")
+        return said or _SILENCE
 
     async def opening(self, view: Sequence[Message], group_seed: int) -> str:
         """Asked once for a whole group, whose members begin together. A seed alone does not bind a server."""

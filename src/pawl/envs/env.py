@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from pawl.episode import Message, Row
+from pawl.text import whole_characters
 
 
 @dataclass(frozen=True)
@@ -74,4 +75,4 @@ class RowWorld:
 def as_text(value: Any) -> str:
     """Anything else as JSON. Half of a character, which no tokenizer takes, becomes `?`."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-    return text.encode(errors="replace").decode()
+    return whole_characters(text)

@@ -24,6 +24,15 @@ class ToolCall:
     is_untyped: bool = False
     """The format writes every value as text, so a list or an object is still JSON."""
 
+    def typed(self, properties: dict[str, Any]) -> dict[str, Any]:
+        """The arguments, read as the function's JSON Schema says."""
+        arguments = dict(self.arguments)
+        for name, value in self.arguments.items() if self.is_untyped else ():
+            schema = properties.get(name, {})
+            if all(option.get("type") != "string" for option in schema.get("anyOf", [schema])):
+                arguments[name] = (json_object(f'{{"value": {value}}}') or {}).get("value", value)
+        return arguments
+
 
 @dataclass(frozen=True)
 class BadCall:

@@ -2,9 +2,7 @@
 
 import asyncio
 import inspect
-import json
 import logging
-from contextlib import suppress
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -49,12 +47,7 @@ class Tool:
 
     def bound(self, call: ToolCall, row: Row) -> partial[Any]:
         """Raises ValidationError, or whatever a validator in the user's type hints raises."""
-        arguments = dict(call.arguments)
-        for name, value in arguments.items() if call.is_untyped else ():
-            if "string" not in _types(self._parameters["properties"].get(name, {})):
-                with suppress(ValueError, RecursionError):
-                    arguments[name] = json.loads(value)
-        valid = self._arguments.model_validate(arguments)
+        valid = self._arguments.model_validate(call.typed(self._parameters["properties"]))
         named = {str(field.alias): getattr(valid, key) for key, field in self._arguments.model_fields.items()}
         return partial(self._function, **named, **({"row": deepcopy(dict(row.values))} if self._takes_row else {}))
 
@@ -137,10 +130,6 @@ def _field(parameter: inspect.Parameter) -> tuple[Any, Any]:
         raise TypeError(f'its argument "{parameter.name}" has no type hint')
     default = ... if parameter.default is parameter.empty else parameter.default
     return parameter.annotation, Field(default, alias=parameter.name)
-
-
-def _types(schema: dict[str, Any]) -> list[Any]:
-    return [option.get("type") for option in schema.get("anyOf", [schema])]
 
 
 def _without_titles(schema: dict[str, Any]) -> dict[str, Any]:

@@ -22,12 +22,10 @@ from pawl.rewards.audit.pairs import Pair, Replies, read_pairs
 from pawl.rewards.audit.rows import by_type
 from pawl.rewards.calls import TrainerState
 from pawl.rewards.grading import Occasion
+from pawl.runs.folder import RunFolder
 from pawl.seeds import derive_seed
 
 log = logging.getLogger(__name__)
-
-FILE = ".full-audit.json"
-"""In the run folder. It is hidden, so the folder still counts as empty when training begins."""
 
 _GROUPS = 8
 _OPEN_PAIRS = 64
@@ -48,7 +46,7 @@ def audit(
         labelled = [] if pairs is None else _checked_pairs(job, pairs)
         result = threads.run(_audit(job, labelled))
     try:
-        write_text(job.config.run_dir / FILE, json.dumps(result.to_json(), indent=2) + "\n")
+        write_text(RunFolder(job.config.run_dir).full_audit, json.dumps(result.to_json(), indent=2) + "\n")
     except OSError as error:
         log.warning("The findings cannot be kept in %s: %s.", job.config.run_dir, error.strerror)
     return result

@@ -20,6 +20,7 @@ from pawl.rewards.scorer import Scorer
 from pawl.rollout.player import Player
 from pawl.sampling.sampler import Request
 from pawl.seeds import derive_seed, row_index
+from pawl.text import whole_characters
 from pawl.threads import all_of
 
 _POOL = 2000
@@ -111,7 +112,7 @@ class _Script:
 
 def turn_saying(renderer: Renderer, text: str, prompt: Tokens = ()) -> Turn:
     """As if it had been sampled, for the rewards that read token ids."""
-    whole = text.encode(errors="replace").decode()
+    whole = whole_characters(text)
     ids = renderer.tokenizer.encode(whole, add_special_tokens=False, split_special_tokens=True, verbose=False)
     ids += sorted(renderer.stop_ids)[:1]
     return Turn(prompt, tuple(ids), (0.0,) * len(ids), 0, "eos")

@@ -1,6 +1,7 @@
 """An adapter's way through a run folder: what GRPO and the supervised warm start have in common."""
 
 import asyncio
+import hashlib
 import logging
 import platform
 from collections import deque
@@ -15,6 +16,7 @@ from typing import Any
 from pawl import threads
 from pawl.config.load import dump_config
 from pawl.config.settings import Config, OptimizerSettings
+from pawl.errors import InputError
 from pawl.files import staged_folder, write_text
 from pawl.jobs.blueprint import Blueprint
 from pawl.jobs.progress import Progress
@@ -23,7 +25,7 @@ from pawl.learn.learner import Learner, Report
 from pawl.learn.schedule import learning_rate
 from pawl.model import hardware
 from pawl.model.adapter_files import load_adapter, save_adapter
-from pawl.model.lora import Adapter, fresh_adapter
+from pawl.model.lora import Adapter, fresh_adapter, tensors
 from pawl.model.targets import choose_targets
 from pawl.runs.checkpoints import OPTIMIZER_FILE, save_checkpoint
 from pawl.runs.code import code_hashes
@@ -62,8 +64,15 @@ def claimed_and_reported(folder: RunFolder, command: str, resume: bool) -> Itera
                 afterwards.callback(leave_report, folder.path)
 
 
-def begin_run(config: Config, stage: Stage, folder: RunFolder, command: str, hashes: Mapping[str, str]) -> None:
+def begin_run(
+    config: Config, stage: Stage, folder: RunFolder, command: str, hashes: Mapping[str, str], start: Adapter
+) -> None:
     policy, base = stage.policy, stage.blueprint.base
+    is_fresh = not config.model.adapter and (command == "sft" or not config.sft)
+    began_from = None if is_fresh else _digest(start)
+    if folder.manifest.get("start", began_from) != began_from and not folder.failed_at_once():
+        cause = "The adapter or warm start that this run began from has changed, and it is the gate's incumbent."
+        raise InputError(f"{cause} Restore it, or choose another run.dir.", str(folder.path))
     libraries: dict[str, Any] = {name: version(name) for name in ("torch", "transformers", "tokenizers")}
     write_text(folder.config, dump_config(config))
     folder.record(
@@ -75,8 +84,16 @@ def begin_run(config: Config, stage: Stage, folder: RunFolder, command: str, has
         hardware={"device": hardware.describe(policy.device), "dtype": hardware.dtype_name(policy.dtype)},
         model={"name": base.name, "revision": base.revision, "path": "fast" if policy.shares_prefixes else "plain"},
         data=hashes,
+        start=began_from,
         code=code_hashes(config) if command != "sft" else {},
     )
+
+
+def _digest(adapter: Adapter) -> str:
+    digest = hashlib.sha256()
+    for tensor in tensors(adapter):
+        digest.update(tensor.numpy().tobytes())
+    return digest.hexdigest()
 
 
 class Course:
@@ -164,7 +181,7 @@ class Course:
             yield
         except (Exception, asyncio.CancelledError):
             try:
-                if await self._stage.worker(self._checkpoint):
+                if await threads.to_the_end(self._stage.worker(self._checkpoint)):
                     log.warning("Saved a checkpoint at step %d. Go on from it with --resume.", self.position.step)
             except OSError as error:
                 log.warning("No checkpoint could be saved (%s). --resume goes on from the last one.", error.strerror)

@@ -63,7 +63,7 @@ def vllm_command(config: Config, blueprint: Blueprint, rank: int, url: str) -> s
     """The shell line that starts vLLM at `url` for this job."""
     model, variable = blueprint.base, config.sampling.api_key_env
     options = _address(url) | engine_options(model, blueprint.prompter.decoding, rank, config.train.max_staleness)
-    dtype = None if model.dtype == "auto" else model.dtype
+    dtype = None if config.model.dtype == "auto" else model.dtype
     line = command_line(model.name, options | {"dtype": dtype, "max_model_len": "auto"})
     return f'VLLM_API_KEY="${variable}" {line}' if variable else line
 

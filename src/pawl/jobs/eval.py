@@ -8,8 +8,8 @@ from typing import Any
 
 from pawl import threads
 from pawl.errors import RunError
-from pawl.jobs.exam import Measure, Sheet, Sitter
-from pawl.jobs.gate import contestant, entered, leak_into
+from pawl.jobs.exam import Measure, Sheet
+from pawl.jobs.gate import contestant, entered, leak_into, seated
 from pawl.jobs.job import ConfigSource, Job, Rewards, Rows, open_job
 from pawl.verdict.bounds import estimate
 
@@ -82,7 +82,5 @@ async def _sit(job: Job, model: str | Path | None) -> Sheet:
     if any(measure.scorer.compares for measure in exam.measures):
         contestants["rival"] = contestant(job, None)
     async with entered(job, contestants) as entrants:
-        for entrant in entrants:
-            await entrant.stage.sampler.update(entrant.who, entrant.adapter)
-        sheets = await exam.sit([Sitter(entrant.stage, entrant.who) for entrant in entrants], exam.measures)
+        sheets = await exam.sit(await seated(entrants), exam.measures)
         return (await exam.compared(sheets[-1], sheets[0], exam.measures))[1]

@@ -75,13 +75,18 @@ def gate(
         return threads.run(_gate(job, [contestant(job, incumbent), contestant(job, candidate)]))
 
 
+async def seated(entrants: Sequence[Entrant]) -> list[Sitter]:
+    sitters = [Sitter(entrant.stage.as_exported(), f"examined-{index}") for index, entrant in enumerate(entrants)]
+    for sitter, entrant in zip(sitters, entrants, strict=True):
+        await sitter.stage.sampler.update(sitter.slot, entrant.adapter)
+    return sitters
+
+
 async def examine(exam: Exam, entrants: Sequence[Entrant]) -> list[Evidence]:
     if len(entrants) > 1 and exam.world.is_repeatable:  # one adapter at a time makes for wider batches
         return [evidence for entrant in entrants for evidence in await examine(exam, [entrant])]
     log.info("Scoring %s on %s held-out rows.", " and ".join(e.who for e in entrants), f"{len(exam.rows):,}")
-    sitters = [Sitter(entrant.stage, f"examined-{index}") for index, entrant in enumerate(entrants)]
-    for sitter, entrant in zip(sitters, entrants, strict=True):
-        await sitter.stage.sampler.update(sitter.slot, entrant.adapter)
+    sitters = await seated(entrants)
 
     async def with_text(entrant: Entrant, sheet: Sheet) -> Evidence:
         if exam.settings.guards.general_ability is None:

@@ -79,7 +79,7 @@ def improve(
 async def _improve(job: Job, folder: RunFolder, start: Start, rounds: int, patience: int) -> Improvement:
     async with job.staged(rank=highest_rank(start.first)) as stage:
         original = await start.adapter(stage)
-        begin_run(job.config, stage, folder, "improve", job.splits.hashes())
+        begin_run(job.config, stage, folder, "improve", job.splits.hashes(), original)
         ladder = _Ladder(job, stage, folder, original)
         await ladder.publish()  # a kill may have come between the ledger and the merge
         while len(ladder.rounds) < rounds and len(ladder.rounds) - champion(ladder.rounds) < patience:
@@ -110,9 +110,9 @@ class _Ladder:
                 beginning = (
                     Position(next_draw=self.rounds[-1].next_draw, is_later_round=True) if self.rounds else Position()
                 )
-                point = resume_point(job, folder, beginning)
-                with begun(job, self._stage, folder, point) as trackers:
-                    await run_training(job, self._stage, folder, trackers, await self._adapter_of(parent), point)
+                point, start = resume_point(job, folder, beginning), await self._adapter_of(parent)
+                with begun(job, self._stage, folder, start, point) as trackers:
+                    await run_training(job, self._stage, folder, trackers, start, point)
                     verdict = await self.compare(incumbent, number, job.config.gate.alpha)
                     sheets = self._evidence[incumbent].sheet, self._evidence[number].sheet
                     folder.write_verdict(verdict, job.confirm.transcripts(*sheets))

@@ -1,7 +1,10 @@
 """A job under `torchrun`: rank 0 runs it, and the others wait for its calls."""
 
 import logging
-from collections.abc import Callable
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -28,7 +31,8 @@ def on_first_rank(job: Callable[[Followers | None], T]) -> T:
         return job(None)
     with joined() as group:
         if dist.get_rank():
-            return threads.run(_follow(group))
+            with _deaf_to_signals():
+                return threads.run(_follow(group))
         followers = Followers(group, dist.get_world_size())
         log.info("Running on %d ranks.", followers.size)
         try:
@@ -38,6 +42,15 @@ def on_first_rank(job: Callable[[Followers | None], T]) -> T:
             raise
         followers.dismiss(result)
         return result
+
+
+@contextmanager
+def _deaf_to_signals() -> Iterator[None]:
+    """A launcher signals every rank, and rank 0 needs the others until it has ended its step and saved it."""
+    with ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
+            stack.callback(signal.signal, number, signal.signal(number, signal.SIG_IGN))
+        yield
 
 
 async def _follow(group: Any) -> Any:

@@ -90,7 +90,7 @@ class WarmStart:
         with folder.claimed("sft", resume=True):
             point = find_resume_point(folder, config, self.hashes, stage.blueprint.base.revision, self.total_steps)
             point = point or ResumePoint(None, Position())
-            begin_run(config, stage, folder, "sft", self.hashes)
+            begin_run(config, stage, folder, "sft", self.hashes, start)
             log.info("Warm start: %d steps on %s demonstrations.", self.total_steps, f"{len(self.examples):,}")
             named = config.model_copy(update={"run": config.run.model_copy(update={"name": f"{config.run.name}-sft"})})
             with open_trackers(named, folder.path, point.position.step) as trackers:

@@ -5,7 +5,7 @@ import gc
 import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -35,6 +35,12 @@ class Stage:
 
     async def read_adapter(self, name: str | Path | None) -> Adapter:
         return await self.worker(self.blueprint.read_adapter, name)
+
+    def as_exported(self) -> "Stage":
+        """For the gate. vLLM has the 16-bit base, and what is handed over is the quantised one plus the adapter."""
+        if self.blueprint.sampling.engine == "builtin" or not self.policy.is_quantized:
+            return self
+        return replace(self, sampler=builtin_sampler(self.blueprint, self.policy, self.worker))
 
     async def sampler_for(self, other: Blueprint) -> Sampler:
         """Load a second model on the same thread."""

@@ -107,8 +107,8 @@ def resume_point(job: Job, folder: RunFolder, beginning: Position) -> ResumePoin
 
 
 @contextmanager
-def begun(job: Job, stage: Stage, folder: RunFolder, point: ResumePoint) -> Iterator[Trackers]:
-    begin_run(job.config, stage, folder, "train", job.splits.hashes())
+def begun(job: Job, stage: Stage, folder: RunFolder, start: Adapter, point: ResumePoint) -> Iterator[Trackers]:
+    begin_run(job.config, stage, folder, "train", job.splits.hashes(), start)
     if point.outdates_verdict:
         folder.withdraw_verdict()
     with open_trackers(job.config, folder.path, point.position.step) as trackers:
@@ -142,7 +142,7 @@ async def run_training(
 async def _train_and_gate(job: Job, folder: RunFolder, start: Start, point: ResumePoint) -> Verdict | None:
     async with job.staged(rank=highest_rank(start.first)) as stage:
         incumbent = await start.adapter(stage)
-        with begun(job, stage, folder, point) as trackers:
+        with begun(job, stage, folder, incumbent, point) as trackers:
             course = await run_training(job, stage, folder, trackers, incumbent, point)
             if not job.config.gate.enabled:
                 if course.position.collapsed:

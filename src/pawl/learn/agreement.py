@@ -1,5 +1,6 @@
 """Holding the sampler and the trainer to the same log-probabilities, at every step."""
 
+import random
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -45,8 +46,9 @@ class Agreement:
         turns = [turn for example in examples for turn in example.turns if turn.policy_version in self._versions]
         if not turns:
             return 0.0
-        version = turns[0].policy_version
-        turns = [turn for turn in turns if turn.policy_version == version]
+        first = random.Random(max(self._versions)).randrange(len(turns))  # so that every server has its turn
+        version = turns[first].policy_version
+        turns = [turn for turn in turns[first:] + turns[:first] if turn.policy_version == version]
         count = 1 + sum(tokens < _ENOUGH_TOKENS for tokens in accumulate(len(turn.sampled_ids) for turn in turns))
         policy, differences = self._policy, []
         with policy.using(copy_adapter(self._versions[version], policy.device, policy.dtype)):

@@ -112,15 +112,16 @@ class LocalBackprop:
                 part.first_logp, part.sampled_logp = logp.detach(), reading.sampled_logp()
             if self._is_first_pass:  # dropout's noise belongs in neither the ratio nor the mismatch weight
                 logp = logp - logp.detach() + part.first_logp
-            old_logp = torch.where(is_fresh, part.first_logp, part.sampled_logp)
+            stale_logp = losses.within_reach(part.first_logp, part.sampled_logp)
+            old_logp = torch.where(is_fresh, part.first_logp, stale_logp)
+            sampled_logp = part.sampled_logp if settings.score_centering else stale_logp
             drift = reading.drift() if settings.score_centering else None
-            terms = losses.Terms(
-                logp, old_logp, part.sampled_logp, part.reference_logp, advantage, episode, length, drift
-            )
+            terms = losses.Terms(logp, old_logp, sampled_logp, part.reference_logp, advantage, episode, length, drift)
             loss = losses.loss(terms, self._lesson.totals, settings)
             (loss * loss_scale).backward()
         kl = losses.kl(logp, logp if part.reference_logp is None else part.reference_logp)
-        return torch.stack([loss, kl.sum(), (old_logp - part.sampled_logp).abs().sum(), is_fresh.sum()]).detach()
+        gaps = (part.first_logp - part.sampled_logp).abs() * is_fresh
+        return torch.stack([loss, kl.sum(), gaps.sum(), is_fresh.sum()]).detach()
 
     @torch.no_grad()
     def _read_without_gradient(self, part: _Part, adapter: Adapter) -> None:

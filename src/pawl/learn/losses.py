@@ -1,5 +1,6 @@
 """The objectives. A loss term is one sampled token of one episode; all tensors are [terms]."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -81,6 +82,11 @@ def in_band(ratio: Tensor) -> Tensor:
 
 def episode_mean(values: Tensor, terms: Terms) -> Tensor:
     return torch.zeros_like(values).index_add(0, terms.episode, values)[terms.episode] / terms.length
+
+
+def within_reach(trainer_logp: Tensor, sampled_logp: Tensor) -> Tensor:
+    """The sampler's values, raised where the ratio to them would pass the cap. The clip bounds only a gain."""
+    return torch.maximum(sampled_logp, trainer_logp - math.log(MAX_MISMATCH_WEIGHT))
 
 
 def mismatch_weight(trainer_logp: Tensor, sampled_logp: Tensor) -> Tensor:

@@ -70,7 +70,7 @@ def _unique(name: str, taken: set[str]) -> str:
 
 
 class _EnvPay:
-    """An episode that was paid nothing earns 0, unless none in its group was paid: then this does not apply."""
+    """An episode that was paid nothing earns 0. Were it unscored, failing would be better than a low reward."""
 
     range = None
 
@@ -84,5 +84,5 @@ class _EnvPay:
         pass
 
     async def grade(self, group: Group, occasion: Occasion) -> Scores:
-        paid = [[reward for reward in episode.turn_rewards if reward is not None] for episode in group.episodes]
-        return Scores([sum(rewards, 0.0) for rewards in paid] if any(paid) else None, [{} for _ in paid], [])
+        totals = [sum(filter(None, episode.turn_rewards), 0.0) for episode in group.episodes]
+        return Scores(totals, [{} for _ in totals], [])

@@ -9,22 +9,9 @@ from pawl.config.verifiers import VerifierSettings
 from pawl.rewards.calls import Call, Function, Outcome, invoke, invoke_async
 from pawl.rewards.decorator import layers
 from pawl.rewards.worker import Loader, Worker, timed_out
-from pawl.threads import on_calling_thread, on_daemon_thread
+from pawl.threads import Slots, on_calling_thread, on_daemon_thread
 
 ASYNC_CONCURRENCY = 32
-
-
-class Slots:
-    """A limit on calls at once. A semaphore serves only one event loop, and a reward can outlive several."""
-
-    def __init__(self, count: int) -> None:
-        self._count = count
-        self._current: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
-
-    def __call__(self) -> asyncio.Semaphore:
-        if (loop := asyncio.get_running_loop()) not in self._current:
-            self._current = {loop: asyncio.Semaphore(self._count)}
-        return self._current[loop]
 
 
 class Runner:

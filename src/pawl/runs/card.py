@@ -68,7 +68,7 @@ def model_card(repo: str, base: str | None, note: Mapping[str, Any], verdict: Ve
         "## Use",
         f'```\npawl sample {repo} "PROMPT"\n```',
     ]
-    if note.get("system") or note.get("prompt"):
+    if note.get("system") or note.get("prompt") or note.get("tasks"):
         parts.append(
             f"It was trained with the `system` and `prompt` templates in `{NOTE_FILE}`. Apply them when serving."
         )

@@ -29,6 +29,8 @@ class RunFolder:
         self.sft = path / "sft"
         """The warm start's own run folder."""
         self.audit = path / "audit.json"
+        self.full_audit = path / ".full-audit.json"
+        """`pawl audit`'s. It is hidden, so that a run can still begin here."""
         self._answers = path / "answers.jsonl"
         self._manifest = path / "run.json"
         self._gate = path / "gate.json"
@@ -106,12 +108,8 @@ class RunFolder:
             if not resume and not self.failed_at_once():
                 fix = "Add --resume, or set another run.name or run.dir."
                 raise InputError(f"There is a run here already. {fix}", str(self.path))
-        elif self.path.is_dir() and any(map(self._is_foreign, self.path.iterdir())):
+        elif self.path.is_dir() and set(self.path.glob("[!.]*")) - {self.sft}:
             raise InputError("This folder has other files in it. Choose an empty or new run.dir.", str(self.path))
-
-    def _is_foreign(self, entry: Path) -> bool:
-        """`pawl sft` and `pawl audit` may have been here before the run."""
-        return not entry.name.startswith(".") and entry not in (self.sft, self.audit)
 
 
 def now() -> str:

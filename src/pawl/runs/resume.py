@@ -28,6 +28,8 @@ _FIXED = (
     "sft",
     "sft.*",
 )
+_INCIDENTAL = ("sampling.urls", "*.url", "*.api_key_env", "*.timeout", "*.retries", "run.[!s]*", "run.save_*")
+"""A requeued job may well change these. They neither outdate a verdict nor answer a reason to stop."""
 _OF_A_WARM_START = ("model.", "lora.", "sft", "train.seed")
 
 
@@ -61,6 +63,7 @@ def find_resume_point(
         cause = f"This run has taken {position.step} steps, and these settings allow {total_steps}."
         raise InputError(f"{cause} Raise train.max_steps, or give {folder.config} as the config.", str(folder.path))
     log.info("Resuming after step %d.", position.step)
+    changed = [key for key in changed if not any(fnmatchcase(key, pattern) for pattern in _INCIDENTAL)]
     if changed:  # the user may have removed the reason to stop
         position = replace(position, stopped=None, collapsed=False, idle_steps=0)
     return ResumePoint(checkpoint, position, any(not key.startswith(("run.", "train.", "lora.")) for key in changed))

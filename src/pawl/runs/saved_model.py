@@ -9,6 +9,8 @@ from typing import Any
 from huggingface_hub import hf_hub_download, snapshot_download
 from pydantic import ValidationError
 
+from pawl.config.envs import ServerEnv, Task
+from pawl.config.paths import CODE_IN_A_FILE
 from pawl.config.settings import Config, ModelConfig
 from pawl.errors import InputError
 from pawl.model.adapter_files import CONFIG_FILE
@@ -65,9 +67,16 @@ def note_for(config: Config, base: ModelConfig) -> dict[str, Any]:
         "chat_template_kwargs": config.model.chat_template_kwargs,
         "prompt": config.data.prompt,
         "system": config.data.system,
+        **({"tasks": list(map(_wording, config.env.tasks))} if isinstance(config.env, ServerEnv) else {}),
         "constants": config.constants,
         "sampling": config.sampling.model_dump(include=_SERVED) | {"temperature": config.gate.temperature},
     }
+
+
+def _wording(task: Task) -> dict[str, Any]:
+    """A function is named without the path to its file."""
+    code = CODE_IN_A_FILE.fullmatch(task.prompt or "")
+    return {"name": task.label, "system": task.system, "prompt": Path(code[0]).name if code else task.prompt}
 
 
 def base_note(base: ModelConfig) -> dict[str, Any]:

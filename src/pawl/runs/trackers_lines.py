@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from pawl.text import abridged
+
 Line = Mapping[str, Any]
 
 MAX_CELL = 10_000
@@ -55,9 +57,9 @@ def _transcript(messages: list[Line]) -> str:
 
 
 def _cell(text: str) -> str:
-    if (extra := len(text) - MAX_CELL) > 0:
-        text = f"{text[: MAX_CELL // 2]}\n[{extra:,} characters left out]\n{text[-MAX_CELL // 2 :]}"
-    return text.encode(errors="backslashreplace").decode()  # both trackers refuse half a surrogate pair
+    return (
+        abridged(text, MAX_CELL).encode(errors="backslashreplace").decode()
+    )  # both trackers refuse half a surrogate pair
 
 
 def _is_number(value: Any) -> bool:

@@ -1,21 +1,14 @@
 """Who may ask, and how much they may send."""
 
-import ipaddress
 import secrets
 
 from starlette.requests import Request
 
+from pawl.endpoint import is_loopback
 from pawl.server.bodies import Parsed, parse
 from pawl.server.refusal import Refusal
 
 MAX_BODY_BYTES = 4 * 2**20
-
-
-def is_loopback(host: str | None) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return False
 
 
 def admit(request: Request, key: str | None) -> None:

@@ -9,8 +9,8 @@ from contextlib import asynccontextmanager
 import uvicorn
 from starlette.types import ASGIApp
 
+from pawl.endpoint import is_loopback
 from pawl.errors import InputError
-from pawl.server.access import is_loopback
 
 KEY_VARIABLE = "PAWL_API_KEY"
 

@@ -6,10 +6,10 @@ from typing import Any
 from pawl.endpoint import Unavailable
 from pawl.envs.env import as_text
 from pawl.envs.servers.session import Action, Rejected, Session
-from pawl.envs.tool_calls import BadCall, ToolCall, read_calls
+from pawl.envs.tool_calls import BadCall, read_calls
 from pawl.envs.tools import MAX_CALLS
 from pawl.episode import Message, Tools, spoken
-from pawl.json_text import json_object, last_json_object
+from pawl.json_text import last_json_object
 
 
 def json_action(message: Message) -> Action:
@@ -28,7 +28,7 @@ def tool_actions(message: Message, tools: Tools) -> list[Action]:
     for call in calls:
         if isinstance(call, BadCall):
             raise Rejected(call.reason)
-        arguments = _typed(call, schemas.get(call.name, {}).get("properties", {}))
+        arguments = call.typed(schemas.get(call.name, {}).get("properties", {}))
         actions.append(_whole({"type": "call_tool", "tool_name": call.name, "arguments": arguments}))
     return actions
 
@@ -70,13 +70,3 @@ def _whole(action: Action) -> Action:
     except UnicodeEncodeError:
         raise Rejected("the action holds half of a character") from None
     return action
-
-
-def _typed(call: ToolCall, properties: dict[str, Any]) -> dict[str, Any]:
-    """Some formats write every value as text."""
-    arguments = dict(call.arguments)
-    for name, value in arguments.items() if call.is_untyped else ():
-        schema = properties.get(name, {})
-        if all(option.get("type") != "string" for option in schema.get("anyOf", [schema])):
-            arguments[name] = (json_object(f'{{"value": {value}}}') or {}).get("value", value)
-    return arguments

@@ -20,6 +20,7 @@ class FlatServer:
         self._turn = asyncio.Lock()
         self._latest: asyncio.Task[Result] | None = None
         self._arguments: Mapping[str, Any] = {}
+        self._has_stepped = False
 
     @asynccontextmanager
     async def session(self) -> AsyncIterator[Session]:
@@ -34,7 +35,9 @@ class FlatServer:
         return await self._post("/reset", {"payload": {}, **({} if seed is None else {"seed": seed}), **arguments})
 
     async def step(self, action: Action) -> Result:
-        return await self._post("/step", {**self._arguments, "payload": action})
+        result = await self._post("/step", {**self._arguments, "payload": action})
+        self._has_stepped = True  # so a 404 from now on is about the action, and not the route
+        return result
 
     async def example_action(self) -> Action:
         return {}
@@ -54,7 +57,7 @@ class FlatServer:
         except Refused as refusal:
             if _WANTS_AN_ACTION_KEY.search(refusal.message):
                 raise RunError(f"{self._endpoint.url} answers as OpenEnv does. Set env.use: openenv.") from None
-            if refusal.status in (400, 413, 422):
+            if refusal.status in (400, 413, 422) or (refusal.status == 404 and path == "/step" and self._has_stepped):
                 raise Rejected(str(refusal)) from None
             fix = "env.api_key_env" if refusal.status in (401, 403) else "env.url and env.tasks"
             raise RunError(f"{self._endpoint.url}{path} answered {refusal}. Check {fix}.") from None

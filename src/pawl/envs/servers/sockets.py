@@ -11,7 +11,7 @@ from websockets import ConnectionClosed, InvalidStatus, State, WebSocketExceptio
 from websockets.asyncio.client import ClientConnection, connect
 
 from pawl.config.envs import ServerEnv
-from pawl.endpoint import MAX_REPLY_BYTES, Unavailable, is_loopback, secret
+from pawl.endpoint import MAX_REPLY_BYTES, Unavailable, is_loopback, secret, shown, without_key
 from pawl.envs.servers.session import Rejected, Result, as_reward
 from pawl.errors import RunError
 
@@ -73,14 +73,15 @@ class Socket:
             finally:
                 connection.transport.abort()
 
-    async def _exchange(self, frame: str) -> str | bytes:
+    async def _exchange(self, frame: str) -> str:
         url, timeout = self._settings.url, self._settings.timeout
         try:
             async with asyncio.timeout(timeout):
                 self._connection = self._connection or await self._connect()
                 with suppress(ConnectionClosed):  # a full server says so unasked, and hangs up
                     await self._connection.send(frame)
-                return await self._connection.recv()
+                reply = await self._connection.recv(decode=False)
+                return without_key(reply, self._key).decode(errors="replace")
         except TimeoutError:
             raise Unavailable(f"there was no reply within {timeout:g} s") from None
         except InvalidStatus as refusal:
@@ -95,7 +96,7 @@ class Socket:
         return await connect(
             address(self._settings.url, "ws", "/ws"),
             additional_headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
-            proxy=None if is_loopback(self._settings.url) else True,
+            proxy=None if is_loopback(urlsplit(self._settings.url).hostname) else True,
             max_size=MAX_REPLY_BYTES,
             open_timeout=None,
             ping_interval=None,  # a server that is busy with a step may not answer them
@@ -115,8 +116,7 @@ class Socket:
         return Unavailable(f"{self._shown(error.get('code'))}: {message}")
 
     def _shown(self, value: Any) -> str:
-        text = value if isinstance(value, str) else json.dumps(value, default=repr)
-        return " ".join((text.replace(self._key, "***") if self._key else text)[:300].split())
+        return shown(value, self._key)
 
 
 def address(url: str, scheme: str, path: str = "") -> str:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from pawl.episode import Episode, Row
+from pawl.text import abridged
 
 FORMAT = 1
 LEVELS = ("fault", "warning", "note")
@@ -57,8 +58,10 @@ class Example:
     def of(cls, row: Row, reward: str | None, episodes: Mapping[str, Episode]) -> "Example":
         """`episodes` are by their labels."""
         opening = next(iter(episodes.values())).opening
-        quotes = (Quote(label, _abridged(e.answer), score_of(e, reward)) for label, e in episodes.items())
-        return cls(row.place, _abridged(opening[-1]["content"] if opening else ""), tuple(quotes))
+        quotes = (
+            Quote(label, abridged(e.answer, _LONGEST_QUOTE), score_of(e, reward)) for label, e in episodes.items()
+        )
+        return cls(row.place, abridged(opening[-1]["content"] if opening else "", _LONGEST_QUOTE), tuple(quotes))
 
 
 @dataclass(frozen=True)
@@ -145,8 +148,3 @@ class Audit:
 def score_of(episode: Episode, reward: str | None) -> float | None:
     """By one reward, before weighting, or by their weighted sum."""
     return episode.reward if reward is None else episode.rewards.get(reward)
-
-
-def _abridged(text: str) -> str:
-    half = _LONGEST_QUOTE // 2
-    return text if len(text) <= _LONGEST_QUOTE else f"{text[:half]} ... {text[-half:]}"

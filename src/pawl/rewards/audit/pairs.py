@@ -14,6 +14,7 @@ from pawl.data.readers import read_records
 from pawl.data.records import Record, find_column
 from pawl.episode import Message, Row
 from pawl.errors import InputError
+from pawl.text import whole_characters
 
 _CHOSEN = ("chosen", "rejected")
 _NUMBERED = ("output_1", "output_2", "label")
@@ -93,4 +94,4 @@ def _messages(answer: Any, place: str) -> list[Message]:
     said = as_prompt(answer, place) if isinstance(answer, str | list | tuple) else json.dumps(answer, default=str)
     messages = [{"role": "assistant", "content": said}] if isinstance(said, str) else said
     # Half of a character, which JSON can spell and no tokenizer takes, becomes `?`.
-    return [message | {"content": message["content"].encode(errors="replace").decode()} for message in messages]
+    return [message | {"content": whole_characters(message["content"])} for message in messages]

@@ -14,9 +14,8 @@ from pawl.rewards.execution.code_text import code_in
 from pawl.rewards.execution.sandbox import Unavailable, find_bubblewrap, run_tests
 from pawl.rewards.execution.suite import Suite, read_suite
 from pawl.rewards.grading import Occasion, Scores
-from pawl.rewards.runners import Slots
 from pawl.rewards.worker import timed_out
-from pawl.threads import all_of
+from pawl.threads import Slots, all_of
 
 log = logging.getLogger(__name__)
 

@@ -170,7 +170,7 @@ class Judge:
         def written(reply: Reply) -> list[_Opinion]:
             text = reply.text.rpartition("</think>")[2].strip()  # a grade in the judge's own reasoning is a draft
             if reply.is_cut_off or text.startswith("<think>"):
-                raise ValueError(f"it was cut off (max_tokens is {spec.max_tokens})")
+                raise ValueError(f"it was cut off (max_tokens is {spec.max_tokens}, and thinking counts)")
             if count == 1:
                 return [_Opinion(grades.written(text, word), text)]
             shares = enumerate(read_ranking(text, word, count), 1)

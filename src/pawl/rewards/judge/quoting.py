@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Sequence
 
 from pawl.episode import Episode, Message, spoken
+from pawl.text import abridged
 
 _TAGS = ("conversation", "reference", "answer", "system", "developer", "user", "assistant", "tool")
 _GAP, _NAME = r"[^\w<\uff1c]*", rf"(?:{'|'.join(_TAGS)})\b"
@@ -31,10 +32,7 @@ class Quoter:
         return self._messages(episode.replies)
 
     def text(self, text: str) -> str:
-        if self._room is not None and (excess := len(text) - self._room) > 0:
-            half = self._room // 2
-            text = f"{text[:half]}\n[{excess:,} characters are left out here]\n{text[half + excess :]}"
-        return _OPENS_A_TAG.sub("&lt;", text)
+        return _OPENS_A_TAG.sub("&lt;", text if self._room is None else abridged(text, self._room))
 
     def _messages(self, messages: Sequence[Message]) -> str:
         return "\n".join(tagged(message["role"], self.text(self._content(message))) for message in messages)

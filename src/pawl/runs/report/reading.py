@@ -92,7 +92,7 @@ def read_run(path: Path) -> Run:
                 _whole(folder / "gate.json", _verdict, damage),
             )
         )
-    audits = (path / "audit.json", path / "rounds" / "001" / "audit.json", path / ".full-audit.json")
+    audits = (RunFolder(path).audit, RunFolder(path / "rounds" / "001").audit, RunFolder(path).full_audit)
     return Run(
         path,
         manifest,

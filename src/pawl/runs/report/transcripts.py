@@ -8,6 +8,7 @@ from itertools import groupby, takewhile
 from typing import Any, BinaryIO, TypeVar
 
 from pawl.runs.report.reading import DAMAGE, Run, Training, number, read_lines
+from pawl.text import abridged
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -69,10 +70,7 @@ def spread(items: Sequence[T]) -> Iterator[T]:
 
 
 def as_text(value: Any) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    if (extra := len(text) - MAX_TEXT) > 0:
-        return f"{text[: MAX_TEXT // 2]}\n[{extra:,} characters left out of this page]\n{text[-MAX_TEXT // 2 :]}"
-    return text
+    return abridged(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False), MAX_TEXT)
 
 
 def _groups_at(training: Training, step: int, columns: Sequence[str]) -> Iterator[Json]:
