@@ -74,6 +74,11 @@ def _decode(data: bytes, path: Path) -> str:
     return text
 
 
+def user_path(path: str | Path) -> Path:
+    """Absolute. Unlike pathlib's, this leaves `~nobody` as it is for the caller to find missing."""
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
+
+
 def write_text(path: str | Path, text: str) -> None:
     """Replace `path` with `text` in one step."""
     path = Path(path).resolve()

@@ -114,3 +114,25 @@ def test_a_bad_entry_from_python_is_bad_input(entry, complaint):
 
 def test_an_episode_that_its_environment_never_paid_earns_nothing_even_alone():
     assert score([{"use": "env"}], ["gave up"]).episodes[0].reward == 0
+
+
+def test_a_header_s_case_and_spacing_do_not_matter_to_any_reward():
+    def optional(completions, right_answer=None, **_):
+        return [float(right_answer == ["a"])]
+
+    rewards = [{"use": "exact_match", "column": "right_answer", "when": {"type": "x"}}, optional]
+    with scorer(*rewards) as scoring:
+        scoring.check([row(**{"Right Answer": "a", "Type": "x"})])
+    assert totals(rewards, ["a"], **{"Right Answer": "a", "Type": "x"}) == [2]
+
+
+def test_a_function_in_trl_s_form_can_ask_for_the_whole_transcript():
+    assert totals([lambda messages, **_: list(map(len, messages))], ["a"]) == [3]
+
+
+@pytest.mark.parametrize("reference", ["3,5", "1.234,5", "0,125", "1 234", "(2)", "2-"])
+def test_a_reference_number_in_another_locale_is_refused_and_not_misread(reference):
+    with scorer("number") as scoring:
+        scoring.check([row(answer=plain) for plain in ("007", "1,000", "-$1,234.50", "25%", "3/4", "So #### 4")])
+        with pytest.raises(InputError, match="more than one way"):
+            scoring.check([row(answer=reference)])

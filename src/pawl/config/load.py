@@ -17,7 +17,7 @@ from pawl.config.problems import by_setting, explain
 from pawl.config.settings import Config
 from pawl.config.yaml_text import format_yaml, parse_yaml
 from pawl.errors import InputError
-from pawl.files import read_text
+from pawl.files import read_text, user_path
 
 MAX_ERRORS_SHOWN = 10
 
@@ -25,7 +25,7 @@ MAX_ERRORS_SHOWN = 10
 def load_config(source: str | Path | Mapping[str, Any] | Config, overrides: Sequence[str] = ()) -> Config:
     """The settings with every path absolute, and `run.name` and `run.dir` filled in."""
     if isinstance(source, str | Path):
-        path = Path(source).expanduser().absolute()
+        path = user_path(source)
         draft, name = read_draft(path), path.stem
         if (tool := tool_of(draft.values) or "") in TOOLS:
             fix = f"Translate it first:\n  pawl convert {shlex.quote(str(source))} --from {tool} > NEW.yaml"

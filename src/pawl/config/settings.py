@@ -78,7 +78,7 @@ class ModelConfig(Section):
 
 class DataConfig(Section):
     train: str | None = None
-    """A JSONL, JSON, CSV, TSV, Parquet or text file, or `hf://owner/name`."""
+    """A JSONL, JSON, CSV, TSV, Excel, Parquet or text file, or `hf://owner/name`."""
     eval: str | None = None
     """The held-out rows, in the same forms. Default: a stable part of `train`."""
     subset: str | None = None

@@ -64,6 +64,11 @@ def find_column(values: Mapping[str, Any], name: str) -> str | None:
     return next((column for column in values if plain_name(column) == plain_name(name)), None)
 
 
+def column_value(values: Mapping[str, Any], name: str) -> Any:
+    """None if there is no such column."""
+    return values.get(find_column(values, name) or name)
+
+
 def missing_column(user: str, name: str, values: Mapping[str, Any], place: str, fix: str = "") -> InputError:
     spellings = [plain_name(column) if " " in column else column for column in values]  # as a template can write them
     columns = f"Columns: {', '.join(values) or 'none'}.{did_you_mean(name, spellings)}"

@@ -121,4 +121,6 @@ def _python_call(node: ast.expr) -> ToolCall:
     if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)) or node.args:
         raise ValueError
     arguments = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in node.keywords}
-    return ToolCall(node.func.id, json.loads(json.dumps(arguments, allow_nan=False)))
+    if (plain := json_object(json.dumps(arguments))) is None:  # such as infinity, or half of a character
+        raise ValueError
+    return ToolCall(node.func.id, plain)

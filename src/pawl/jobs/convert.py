@@ -19,6 +19,7 @@ from pawl.config.settings import Config
 from pawl.data.prompts import Templates
 from pawl.data.readers import read_records
 from pawl.errors import InputError
+from pawl.files import user_path
 
 
 def convert(
@@ -27,7 +28,7 @@ def convert(
     """With neither `from_` nor `to`, the file's keys say which tool it is from."""
     if (from_ and to) or from_ not in (None, *TOOLS) or to not in (None, "trl"):
         raise InputError("Give one of --from oumi, --from trl and --to trl.")
-    source = read_draft(path := Path(file).expanduser().absolute())
+    source = read_draft(path := user_path(file))
     if to:
         to_trl(ledger := Ledger(source, "pawl"), load_config(path))
         heading = f"Converted from {path.name}: keyword arguments for trl.GRPOConfig and peft.LoraConfig."

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pawl.errors import InputError
+from pawl.files import user_path
 from pawl.runs.report.page import FILE, Findings, write_page
 from pawl.runs.report.reading import read_run
 
@@ -17,11 +18,11 @@ class Report:
 
 def report(*runs: str | Path, output: str | Path | None = None) -> Report:
     """Write the page: by default `report.html` in the run folder, or `comparison.html` here for several runs."""
-    folders = list({(path := Path(run).expanduser()).resolve(): path for run in runs}.values())
+    folders = list({(path := user_path(run)).resolve(): path for run in runs}.values())
     if not folders:
         raise InputError("Name at least one run folder.")
     read = [read_run(folder) for folder in folders]
-    path = Path(output or (read[0].path / FILE if len(read) == 1 else "comparison.html")).expanduser()
+    path = user_path(output or (read[0].path / FILE if len(read) == 1 else "comparison.html"))
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():  # so that a slip cannot replace a log
         raise InputError("The report is one HTML file. Give a file name that ends in .html.", str(path))
     try:

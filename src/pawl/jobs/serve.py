@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from pawl import threads
 from pawl.config.settings import ModelConfig, SamplingConfig
 from pawl.errors import InputError
+from pawl.files import user_path
 from pawl.jobs.blueprint import Blueprint
 from pawl.jobs.engines import builtin_sampler
 from pawl.jobs.stage import load_policy
@@ -56,7 +57,7 @@ async def serving(
     from pawl.server.app import Service, build_app
     from pawl.server.listening import bind, listening, required_key
 
-    key, folder = required_key(host), None if adapters is None else Path(adapters).expanduser().absolute()
+    key, folder = required_key(host), None if adapters is None else user_path(adapters)
     if folder and folder.is_file():
         raise InputError("This is a file. Name the folder that will hold the adapters.", str(adapters))
     with bind(host, port) as bound, threads.Worker() as worker:

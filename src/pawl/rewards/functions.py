@@ -9,6 +9,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from pawl.data.records import find_column
 from pawl.episode import Episode, Row
 from pawl.errors import InputError, did_you_mean
 from pawl.rewards.calls import Call, Function, Log, TrainerState
@@ -30,6 +31,11 @@ class Parameters:
 
     def accepts(self, name: str) -> bool:
         return self.has_kwargs or name in self.named
+
+    def columns_of(self, row: Row) -> dict[str, Any]:
+        """As written. An argument also finds the column whose name differs only in case and spacing."""
+        named = {name: row.values[column] for name in self.named if (column := find_column(row.values, name))}
+        return {**row.values, **named}
 
 
 def parameters_of(function: Function, reward: str) -> Parameters:
@@ -59,7 +65,7 @@ class GroupFunction:
         _refuse_collisions(rows, [name for name in _TRL_ARGUMENTS if self.parameters.accepts(name)], self.name)
         columns = dict.fromkeys(column for row in rows for column in row.values)
         for name in self.parameters.required:
-            if name not in columns and name not in _TRL_ARGUMENTS:
+            if not find_column(columns, name) and name not in (*_TRL_ARGUMENTS, "messages"):
                 fix = " To score one answer at a time, mark it with @pawl.reward." if name == "completion" else ""
                 raise InputError(
                     f'reward "{self.name}" takes the argument "{name}", which no column supplies.'
@@ -69,11 +75,13 @@ class GroupFunction:
 
     def call(self, row: Row, episodes: Sequence[Episode], state: TrainerState) -> Call:
         # A column that this row lacks is passed only to a function that cannot be called without it, as TRL's None.
-        columns = {**dict.fromkeys(self.parameters.required), **row.values}
+        columns = {**dict.fromkeys(self.parameters.required), **self.parameters.columns_of(row)}
         lists = {column: [value] * len(episodes) for column, value in columns.items()} | {
             "prompts": [e.opening[-1]["content"] if row.is_text else list(e.opening) for e in episodes],
             "completions": [e.answer if row.is_text else list(e.replies) for e in episodes],
         }
+        if "messages" in self.parameters.named and not find_column(row.values, "messages"):
+            lists["messages"] = [list(episode.messages) for episode in episodes]
         log = Log()
         arguments = {name: list(map(deepcopy, values)) for name, values in lists.items()} | {
             "completion_ids": [[token for turn in e.turns for token in turn.sampled_ids] for e in episodes],
@@ -108,7 +116,11 @@ class AnswerFunction:
 
     def call(self, row: Row, episodes: Sequence[Episode], state: TrainerState) -> Call:
         (episode,) = episodes
-        columns = {column: value for column, value in row.values.items() if self.parameters.accepts(column)}
+        columns = {
+            column: value
+            for column, value in self.parameters.columns_of(row).items()
+            if self.parameters.accepts(column)
+        }
         own = {name: read(episode) for name, read in _ANSWER_ARGUMENTS.items() if name in self.parameters.named}
         return Call(deepcopy(columns | own))
 

@@ -19,6 +19,14 @@ _CURRENCY = re.compile(r"\\?[$€£¥₹]")
 _LATEX_SPACE = re.compile(r"\\[,!]")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac(?:\{(-?[\d.,]+)\}|(\d))(?:\{([\d.,]+)\}|(\d))")
 _NOT_PLAIN = re.compile(r"\\sqrt|\\pi|\d\^(?!\{?\\circ)")
+_FIGURES = re.compile(r"[\d\s.,'\u2019()%+-]+")
+_ONE_NUMBER = re.compile(r"[-+]? ?([1-9]\d{0,2}(,\d{3})+|\d*)(\.\d*)? ?%?")
+
+
+def is_ambiguous(cell: str) -> bool:
+    """Figures alone, written in some locale's way: `3,5`, `1 234`, or an accountant's `(2)`."""
+    text = _plain(cell).strip()
+    return bool(_FIGURES.fullmatch(text)) and not _ONE_NUMBER.fullmatch(text)
 
 
 def final_number(text: str) -> Fraction | None:

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pawl.config.scoring import Scalar, When
+from pawl.data.records import column_value
 
 
 def applies(when: When, values: Mapping[str, Any]) -> bool:
     return all(
-        any(_matches(values.get(column), choice) for choice in _choices(wanted)) for column, wanted in when.items()
+        any(_matches(column_value(values, column), choice) for choice in _choices(wanted))
+        for column, wanted in when.items()
     )
 
 

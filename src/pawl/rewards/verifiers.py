@@ -18,13 +18,14 @@ from pawl.config.verifiers import (
     RegexReward,
     VerifierSettings,
 )
+from pawl.data.records import column_value
 from pawl.episode import Episode, Row, after_reasoning
 from pawl.errors import InputError
 from pawl.json_text import json_object, last_json_object
 from pawl.rewards.calls import Call, Function, TrainerState
 from pawl.rewards.columns import check_references
 from pawl.rewards.grading import FunctionGrader, Grader
-from pawl.rewards.number_text import final_number
+from pawl.rewards.number_text import final_number, is_ambiguous
 from pawl.rewards.runners import Runner
 
 
@@ -53,7 +54,7 @@ class Verifier:
     def call(self, row: Row, episodes: Sequence[Episode], state: TrainerState) -> Call:
         (episode,) = episodes
         column = self._spec.reference_column
-        reference = None if column is None else row.values.get(column)
+        reference = None if column is None else column_value(row.values, column)
         return Call({"message": episode.answer, "tokens": episode.sampled_tokens, "reference": reference})
 
     def score(self, message: str, tokens: int, reference: Any) -> float:
@@ -151,6 +152,8 @@ def _regex(spec: RegexReward, answer: Answer, references: list[str] | None) -> b
 
 
 def _reference_number(reference: Any) -> Fraction:
+    if isinstance(reference, str) and is_ambiguous(reference):
+        raise ValueError("could be read in more than one way. Write it as -1234.5, with a point for decimals")
     if isinstance(reference, list | tuple | dict) or (number := final_number(str(reference))) is None:
         raise ValueError("is not a number, or a text that ends in one")
     return number

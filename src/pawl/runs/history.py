@@ -6,12 +6,13 @@ from pathlib import Path
 
 from pawl.data.splits import prompt_key
 from pawl.episode import Row
+from pawl.files import user_path
 from pawl.runs.folder import RunFolder
 
 
 def trained_on(model: str | Path, rows: Sequence[Row]) -> list[Row]:
     """Those of `rows` whose prompt is in the rollouts of `model`'s run. Empty if it is not in a run folder."""
-    seen = {key for file in _rollout_files(Path(model).expanduser().resolve()) for key in _prompts(file)}
+    seen = {key for file in _rollout_files(user_path(model).resolve()) for key in _prompts(file)}
     return [row for row in rows if prompt_key(row) in seen]
 
 

@@ -13,6 +13,7 @@ from pawl.config.envs import ServerEnv, Task
 from pawl.config.paths import CODE_IN_A_FILE
 from pawl.config.settings import Config, ModelConfig
 from pawl.errors import InputError
+from pawl.files import user_path
 from pawl.model.adapter_files import CONFIG_FILE
 from pawl.runs.checkpoints import checkpoint_folders
 from pawl.runs.folder import FORMAT, RunFolder, read_json
@@ -98,7 +99,7 @@ def write_note(folder: Path, note: dict[str, Any]) -> None:
 
 def _folder(name: str | Path) -> Path | None:
     """The folder that holds the model's own files. None for a full model on the Hub."""
-    path = Path(name).expanduser().absolute()
+    path = user_path(name)
     if not path.is_dir():
         if isinstance(name, Path) or name.startswith((".", "/", "~")) or name.count("/") > 1 or path.exists():
             raise InputError("There is no such folder. Give a run, adapter or model folder, or a Hub name.", str(name))

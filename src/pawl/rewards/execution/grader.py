@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pawl.config.verifiers import PythonTestsReward
+from pawl.data.records import column_value
 from pawl.episode import Episode, Group, Row, after_reasoning
 from pawl.errors import InputError
 from pawl.rewards.columns import check_references
@@ -41,7 +42,10 @@ class PythonTests:
 
     async def grade(self, group: Group, occasion: Occasion) -> Scores:
         """Answers with the same code run once, and so tie."""
-        suite, codes = read_suite(group.row.values[self.spec.column]), list(map(self._code, group.episodes))
+        suite, codes = (
+            read_suite(column_value(group.row.values, self.spec.column)),
+            list(map(self._code, group.episodes)),
+        )
         distinct = list(dict.fromkeys(codes))
         scored = dict(zip(distinct, await all_of(self._scored(code, suite) for code in distinct), strict=True))
         return Scores([scored[code][0] for code in codes], [scored[code][1] for code in codes], [])

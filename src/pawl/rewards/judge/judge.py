@@ -14,6 +14,7 @@ from pawl.chat.cache import ReplyCache
 from pawl.chat.chat import MOST_ALTERNATIVES, Ask, Chat, Reply, TooLong, Unanswered
 from pawl.config.judge import JudgeReward
 from pawl.data.prompts import RowTemplate
+from pawl.data.records import column_value
 from pawl.episode import Episode, Group, Row
 from pawl.rewards.columns import require_column
 from pawl.rewards.grading import Occasion, Scores
@@ -142,7 +143,7 @@ class Judge:
         is_shared = len(set(openings)) == 1  # an environment may open each episode differently
         parts = [openings[0]] if is_shared else []
         if self.spec.reference:
-            reference = row.values[self.spec.reference]
+            reference = column_value(row.values, self.spec.reference)
             text = reference if isinstance(reference, str) else json.dumps(reference, default=str, ensure_ascii=False)
             parts.append(f"A good answer, to compare with:\n{tagged('reference', quoter.text(text))}")
         for number, (opening, episode) in enumerate(zip(openings, episodes, strict=True), 1):
