@@ -121,7 +121,7 @@ def bench(request, model, tmp_path_factory):
 
 @pytest.mark.vllm
 def test_the_contract_holds_in_process():
-    command = [real_vllm.python(), "-m", "pytest", "-q", __file__, "-k", "colocate"]
+    command = [real_vllm.python(), "-m", "pytest", "-q", "--tb=short", __file__, "-k", "colocate"]
     result = subprocess.run(command, env=real_vllm.environment(), capture_output=True, text=True)
     assert result.returncode == 0 and "skipped" not in result.stdout.splitlines()[-1], result.stdout[-8000:]
     print(result.stdout.splitlines()[-1])
