@@ -2,13 +2,14 @@
 
 import logging
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any, Self
 
 from pawl.config.judge import JudgeReward
 from pawl.config.rewards import RewardConfig
+from pawl.data.records import find_column
 from pawl.episode import Episode, Group, Row
 from pawl.errors import InputError, did_you_mean
 from pawl.rewards.building import Means, build_graders
@@ -93,10 +94,10 @@ class Scorer:
         return f"no reward applies to this row, where {facts}. Add a reward for it, or widen a `when`."
 
 
-def _report_idle(grader: Grader, columns: Collection[str]) -> None:
+def _report_idle(grader: Grader, columns: dict[str, None]) -> None:
     """Where another reward covers every row, a slip in `when` would otherwise only switch this one off."""
     for column in grader.spec.when:
-        if column not in columns and (hint := did_you_mean(column, columns)):
+        if not find_column(columns, column) and (hint := did_you_mean(column, columns)):
             raise InputError(
                 f'The `when` of reward "{grader.name}" names the column "{column}", which no row has.{hint}'
             )
