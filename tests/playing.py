@@ -11,7 +11,7 @@ from tests import tiny
 
 BOS, EOS, START, END = range(4)
 FORGETFUL = tiny.CHAT_TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]").replace(
-    "assistant\n", "assistant\n<think>"
+    "assistant\n", "assistant\n{% if enable_thinking is not false %}<think>{% endif %}"
 )
 """Like Qwen3.5's, it opens the reasoning of the next turn and deletes that of earlier ones."""
 

@@ -28,6 +28,7 @@ def first(): return next(iter([]))
 def colour(name: Annotated[str, AfterValidator(lambda name: {"red": 1}[name])]): return name
 def stuck(): threading.Event().wait(30)
 async def stuck_later(): await asyncio.Event().wait()
+def half(): return chr(0xD83D)
 def untyped(a): ...
 def starred(*numbers: int): ...
 def exotic(lock: threading.Event): ...
@@ -73,7 +74,7 @@ def test_calls_are_answered_in_order_until_the_policy_gives_an_answer(file):
         ("later", call("later"), "done"),
         ("total", "<tool_call><function=total><parameter=json>[1, 2]</parameter></function>", '{"total": 3}'),
         ("echo", "<tool_call><function=echo><parameter=text>[1,2]</parameter></function>", "[1,2]"),
-        ("echo", call("echo", text="\ud83d"), "?"),
+        ("half", call("half"), "?"),
         ("echo", call("echo", text="x", times=4010), "x" * 4000 + "\n[10 more characters are left out]"),
         ("add", "<tool_call>1 + 2</tool_call>", 'Error: a call is JSON with a "name" and "arguments".'),
         ("add", call("ad", a=1), 'Error: there is no tool "ad". Did you mean add? The tools are add.'),
