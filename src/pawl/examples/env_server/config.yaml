@@ -7,6 +7,7 @@ model:
 # A few demonstrations on easy reports teach the form of an action. Choosing well is left to GRPO.
 sft:
   data: demonstrations.jsonl # columns: system, prompt, completion
+  num_train_epochs: 2
   rows_per_step: 4
   learning_rate: 7e-4
   lr_scheduler_type: linear
@@ -36,7 +37,7 @@ sampling:
 
 train:
   max_steps: 20
-  learning_rate: 1.5e-4
+  learning_rate: 5e-5
 
 run:
   name: repair-desk
