@@ -46,7 +46,11 @@ def test_a_signal_loses_nothing(project, sent, code, status):
     ]
     environment = os.environ | {"SIGNAL": str(getattr(signal, sent).value), "SIGNAL_STEP": "6"}
     process = subprocess.run(
-        [sys.executable, "-m", "pawl", "train", project, *settings], env=environment, capture_output=True, text=True
+        [sys.executable, "-m", "pawl", "train", project, *settings],
+        env=environment,
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background jobs ignore it
     )
     run_dir = project.parent / "runs" / "config"
     assert (process.returncode, manifest(run_dir)["status"]) == (code, status)

@@ -9,6 +9,7 @@ import pawl
 from pawl.runs.checkpoints import newest_checkpoint
 from tests import tiny
 from tests.projects import GATE_OFF, lines
+from tests.serving import served, through
 
 
 def low(completion_ids, **_):
@@ -75,10 +76,11 @@ def test_a_resume_loses_no_prompt_and_trains_none_twice(project):
     assert Counter(Counter(line["row"]["text"] for line in rollouts).values()) == {8: 40}
 
 
-def test_the_plain_path_samples_ahead_too(project, tmp_path):
+def test_the_plain_path_samples_ahead_through_a_server(project, tmp_path):
     hybrid = tiny.save(tmp_path / "hybrid", "qwen3_5_text")
     settings = ("train.max_staleness=2", "train.max_steps=4", "run.eval_steps=2", "train.replace_tied_groups=1")
-    metrics, _ = logs(pawl.train(project, f"model.name={hybrid}", *GATE_OFF, *settings).run_dir)
+    with served(hybrid, tmp_path) as url:
+        metrics, _ = logs(pawl.train(project, f"model.name={hybrid}", *through(url), *GATE_OFF, *settings).run_dir)
     assert metrics[-1]["max_staleness"] == 2 and metrics[-1]["logprob_gap"] < 1e-3
 
 

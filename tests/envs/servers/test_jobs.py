@@ -80,6 +80,15 @@ def test_a_model_is_trained_promoted_and_measured_on_a_server(picker, served, tm
     assert evaluation.rows == 8 and evaluation.metrics["reward"].mean > 0.5 and len(evaluation.types) == 2
 
 
+def test_sampling_ahead_still_scores_each_answer_on_its_own_problem(picker, served, tmp_path):
+    settings = ("train.max_staleness=2", "run.eval_steps=2", "gate.enabled=false", "run.merge=false")
+    rollouts = lines(pawl.train(config(picker, tmp_path, *served), *settings).run_dir / "rollouts.jsonl")
+    assert any(line["policy_version"] < line["step"] - 1 for line in rollouts)
+    for line in rollouts:
+        case, answer = (message["content"] for message in line["messages"])
+        assert line["reward"] == (json.loads(answer)["pick"] == pick_for(int(case)) if "pick" in answer else -0.1)
+
+
 @pytest.mark.parametrize("seeded", [False, True])
 def test_the_gate_shows_both_models_the_same_problems(picker, tmp_path, seeded):
     class Luck(Flat):

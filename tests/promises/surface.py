@@ -1,0 +1,40 @@
+"""All that users can name. After adding to it: `python -m tests.promises.surface`, and keep the new lines."""
+
+import inspect
+from pathlib import Path
+
+import typer
+
+import pawl
+from pawl.cli.main import app
+
+PROMISED = Path(__file__).with_name("surface.txt")
+
+
+def surface():
+    for name in pawl.__all__:
+        yield f"pawl.{name}"
+        if inspect.isfunction(offered := getattr(pawl, name)):
+            for place, parameter in enumerate(inspect.signature(offered).parameters.values()):
+                by_place = f"{place}: " if parameter.kind is not parameter.KEYWORD_ONLY else ""
+                yield f"pawl.{name}({by_place}{parameter.name})"
+    for name, command in typer.main.get_command(app).commands.items():
+        yield from (f"pawl {name} {flag}" for one in command.params for flag in one.opts if flag.startswith("-"))
+    schema = pawl.schema()
+    yield from _keys(schema, "", schema["$defs"])
+
+
+def _keys(node, path, definitions):
+    node = definitions[node["$ref"].rpartition("/")[2]] if "$ref" in node else node
+    for option in (*node.get("anyOf", ()), *filter(None, [node.get("items")])):
+        yield from _keys(option, path, definitions)
+    yield from (f"{path}={choice}" for choice in node.get("enum", [node["const"]] if "const" in node else []))
+    kind = f"[{use}]" if (use := node.get("properties", {}).get("use", {}).get("const")) else ""
+    for key, child in node.get("properties", {}).items():
+        yield (name := f"{path}{kind}.{key}".lstrip("."))
+        if name != "gate.metrics":  # which are rewards
+            yield from _keys(child, name, definitions)
+
+
+if __name__ == "__main__":
+    PROMISED.write_text("".join(f"{line}\n" for line in sorted(set(surface()))))

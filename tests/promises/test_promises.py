@@ -1,0 +1,30 @@
+"""What pawl has offered keeps working, and what it has stored keeps opening."""
+
+import shutil
+from pathlib import Path
+
+import pawl
+from tests.projects import lines
+from tests.promises.surface import PROMISED, surface
+
+
+def test_the_functions_flags_and_keys_are_those_that_were_promised():
+    promised, offered = set(PROMISED.read_text().splitlines()), set(surface())
+    assert promised - offered == set(), "users rely on these"
+    assert offered - promised == set(), "these will have to be kept: see surface.py"
+
+
+def test_a_run_folder_of_format_1_opens_and_resumes(tmp_path):
+    """It was written in /project, and must never be written again."""
+    project = shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "project")
+    run_dir, config = project / "run", project / "run" / "config.yaml"
+    for file in run_dir.rglob("config.yaml"):
+        file.write_text(file.read_text().replace("/project", str(project)))
+    before = lines(run_dir / "metrics.jsonl")
+
+    assert pawl.train(config, resume=True).verdict.verdict == "inconclusive"
+    assert pawl.eval(config, model=run_dir).rows == 4
+    assert "inconclusive" in pawl.report(run_dir).path.read_text()
+    pawl.train(config, "train.max_steps=3", resume=True)
+    *kept, third = lines(run_dir / "metrics.jsonl")
+    assert (kept, third["step"], third["grad_norm"] > 0) == (before, 3, True)
