@@ -28,7 +28,7 @@ def commands(page):
     found = (
         re.match(r"(?:\w+=\S+ )*(?:(?:srun|torchrun|accelerate) .* -m )?pawl ([a-z]+\b.*)", line) for line in lines
     )
-    plain = (re.sub(r" \[(--[^]]*)\]", r" \1", match[1]).partition(" > ")[0] for match in found if match)
+    plain = (re.sub(r" \[(--[^]]*)\]", r" \1", re.split(" > | && ", match[1])[0]) for match in found if match)
     return [[word for word in shlex.split(text, comments=True) if word != "&"] for text in plain]
 
 

@@ -75,8 +75,8 @@ def _decode(data: bytes, path: Path) -> str:
 
 
 def user_path(path: str | Path) -> Path:
-    """Absolute. Unlike pathlib's, this leaves `~nobody` as it is for the caller to find missing."""
-    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
+    """Unlike pathlib's `expanduser`, this leaves `~nobody` as it is for the caller to find missing."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def write_text(path: str | Path, text: str) -> None:

@@ -39,7 +39,9 @@ def refused(run):
     changes = {"reasons": (veto,), "guards": {"same_answer": Guard(False, 0.1, 0.9, 0.8, veto)}}
     types = {"<script>|[a](b)\n# c": verdict.metrics["reward"]}
     run.withdraw_verdict()
-    run.write_verdict(replace(verdict, verdict="rejected", hacking=Hacking("reward", (row,)), types=types, **changes))
+    run.write_verdict(
+        replace(verdict, verdict="rejected", hacking=Hacking("reward", (row,)), types=types, **changes), ()
+    )
     return run
 
 
@@ -61,6 +63,15 @@ def test_a_promoted_model_is_pushed_privately_in_one_commit_and_works_from_there
     assert set(hub.repos[REPO].files) == {file.name for file in run.model.iterdir()} | {"README.md"}
     answers = pawl.sample(hub.download(REPO, tmp_path / "copy"), "3 fish")
     assert answers == replace(pawl.sample(run.model, "3 fish"), base=None)
+
+
+def test_train_checks_the_token_before_it_starts_and_pushes_at_its_end(hub, project, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(pawl.InputError, match=r"run\.push_to_hub"):
+        patch.setenv("HF_TOKEN", "hf_wrong")
+        pawl.train(project, f"run.push_to_hub={REPO}")
+    assert not (project.parent / "runs").exists()
+    pawl.train(project, f"run.push_to_hub={REPO}")
+    assert "**promoted**" in card(hub)
 
 
 def test_the_card_carries_the_gate_s_evidence(hub, run):

@@ -170,7 +170,7 @@ def test_a_long_run_gives_a_small_page_that_keeps_its_spikes_and_its_regressions
 
 def test_a_huge_answer_keeps_its_start_and_its_end_and_says_what_is_cut():
     text = transcripts.as_text("start" + "x" * 10**6 + "end")
-    assert text.startswith("start") and text.endswith("end") and "994,008 characters left out" in text
+    assert text.startswith("start") and text.endswith("end") and "994,008 characters are left out" in text
 
 
 @given(st.integers(0, 200))

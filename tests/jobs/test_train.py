@@ -112,7 +112,7 @@ def test_objects_stand_in_for_files_even_inside_a_running_loop(base, tmp_path):
     async def notebook_cell():
         config = {"model": {"name": str(base)}, "data": {"eval_size": 0}, "run": {"dir": tmp_path}}
         rows = [{"prompt": "a", "extra": {"x": 1}}, {"prompt": "b"}]
-        settings = ("train.prompts_per_step=2", "sampling.max_completion_length=4")
+        settings = ("train.prompts_per_step=2", "sampling.max_completion_length=4", "train.audit=false")
         return pawl.train(config, *GATE_OFF, *settings, rewards=[needs_the_main_thread], rows=rows)
 
     assert asyncio.run(notebook_cell()).verdict is None

@@ -25,7 +25,7 @@ MAX_ERRORS_SHOWN = 10
 def load_config(source: str | Path | Mapping[str, Any] | Config, overrides: Sequence[str] = ()) -> Config:
     """The settings with every path absolute, and `run.name` and `run.dir` filled in."""
     if isinstance(source, str | Path):
-        path = user_path(source)
+        path = user_path(source).absolute()
         draft, name = read_draft(path), path.stem
         if (tool := tool_of(draft.values) or "") in TOOLS:
             fix = f"Translate it first:\n  pawl convert {shlex.quote(str(source))} --from {tool} > NEW.yaml"

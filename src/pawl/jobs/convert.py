@@ -28,7 +28,7 @@ def convert(
     """With neither `from_` nor `to`, the file's keys say which tool it is from."""
     if (from_ and to) or from_ not in (None, *TOOLS) or to not in (None, "trl"):
         raise InputError("Give one of --from oumi, --from trl and --to trl.")
-    source = read_draft(path := user_path(file))
+    source = read_draft(path := user_path(file).absolute())
     if to:
         to_trl(ledger := Ledger(source, "pawl"), load_config(path))
         heading = f"Converted from {path.name}: keyword arguments for trl.GRPOConfig and peft.LoraConfig."

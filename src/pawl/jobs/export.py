@@ -72,7 +72,7 @@ def export(
 
 
 def _free_folder(directory: str | Path, model: str | Path, saved: SavedModel) -> Path:
-    target = user_path(directory)
+    target = user_path(directory).absolute()
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise InputError("This is not an empty folder. Name a new one.", str(directory))
     if saved.adapter is None:
@@ -85,7 +85,7 @@ def _as_it_stands(model: str | Path, saved: SavedModel, adapter: bool, dtype: Dt
     """The folder that holds what was asked for."""
     if adapter and saved.adapter:
         return saved.adapter
-    path = user_path(model)
+    path = user_path(model).absolute()
     merged = RunFolder(path).model if saved.adapter else path
     if adapter or dtype != "auto" or not (merged / NOTE_FILE).exists():
         fix = "Give DIR to merge into, or add --adapter." if saved.adapter else "Give a run folder or an adapter."

@@ -57,7 +57,7 @@ async def serving(
     from pawl.server.app import Service, build_app
     from pawl.server.listening import bind, listening, required_key
 
-    key, folder = required_key(host), None if adapters is None else user_path(adapters)
+    key, folder = required_key(host), None if adapters is None else user_path(adapters).absolute()
     if folder and folder.is_file():
         raise InputError("This is a file. Name the folder that will hold the adapters.", str(adapters))
     with bind(host, port) as bound, threads.Worker() as worker:

@@ -99,7 +99,7 @@ def write_note(folder: Path, note: dict[str, Any]) -> None:
 
 def _folder(name: str | Path) -> Path | None:
     """The folder that holds the model's own files. None for a full model on the Hub."""
-    path = user_path(name)
+    path = user_path(name).absolute()
     if not path.is_dir():
         if isinstance(name, Path) or name.startswith((".", "/", "~")) or name.count("/") > 1 or path.exists():
             raise InputError("There is no such folder. Give a run, adapter or model folder, or a Hub name.", str(name))
