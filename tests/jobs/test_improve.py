@@ -17,9 +17,11 @@ SHORT = ("train.max_steps=2", "run.save_steps=1")
 
 def script_verdicts(monkeypatch, *verdicts):
     script = iter(verdicts)
-    monkeypatch.setattr(
-        "pawl.jobs.improve.judge", lambda *arguments: replace(judge(*arguments), verdict=next(script, "promoted"))
-    )
+
+    async def scripted(*arguments):
+        return replace(await judge(*arguments), verdict=next(script, "promoted"))
+
+    monkeypatch.setattr("pawl.jobs.improve.judge", scripted)
 
 
 def weights(folder):
