@@ -42,7 +42,7 @@ def write_project(folder: Path, model: str, mode: str, pairs: list[dict]) -> tup
     }
     folder.mkdir(parents=True, exist_ok=True)
     (folder / f"{mode}.yaml").write_text(format_yaml(config))
-    rows = [{"prompt": prompt} for prompt in prompts[: 8 if mode == "probability" else 1]]
+    rows = [{"prompt": prompt} for prompt in prompts[: 4 if mode == "probability" else 1]]
     for name, lines in (("prompts", rows), ("pairs", pairs)):
         (folder / f"{mode}-{name}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     return folder / f"{mode}.yaml", folder / f"{mode}-pairs.jsonl"
