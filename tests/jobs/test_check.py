@@ -69,3 +69,16 @@ def test_the_first_example_trains_on_the_real_model(tmp_path):
     (metrics,) = lines(run.run_dir / "metrics.jsonl")
     assert metrics["grad_norm"] > 0 and metrics["logprob_gap"] < 1e-3
     assert len(manifest(run.run_dir)["model"]["revision"]) == 40
+
+
+def test_check_shows_how_the_user_s_environment_opens_or_why_it_cannot(project):
+    (project.parent / "game.py").write_text(
+        "class Game:\n"
+        "    def __init__(self, column): self.column = column\n"
+        "    def reset(self, row): return [{'role': 'user', 'content': 'Pick ' + row[self.column]}]\n"
+        "    def step(self, message): return [], 0.0, True\n"
+    )
+    settings = (f"env.use={project.parent}/game.py:Game", "data.prompt=null")
+    assert "Pick cats" in pawl.check(project, *settings, "env.options.column=kind").first_prompt.replace("dogs", "cats")
+    with pytest.raises(pawl.InputError, match=r"rows\.jsonl:\d+  The environment cannot begin.*KeyError"):
+        pawl.check(project, *settings, "env.options.column=kynd")

@@ -4,6 +4,11 @@ from dataclasses import asdict, dataclass
 from statistics import median_low
 from typing import Any
 
+from pawl import threads
+from pawl.config.envs import ClassEnv
+from pawl.envs.env import EnvFailure
+from pawl.episode import Message
+from pawl.errors import InputError
 from pawl.jobs.engine_check import vllm_command
 from pawl.jobs.job import ConfigSource, Job, Rewards, Rows, open_job
 from pawl.jobs.train import prepare
@@ -58,13 +63,14 @@ def check(
 ) -> Findings:
     """Raises InputError for whatever would stop `train` before its first step, short of the weights themselves."""
     with open_job(config, overrides, rewards, metrics, rows, eval_rows) as job:
-        start = prepare(job)
+        start, opening = prepare(job), threads.run(_first_opening(job))
     blueprint, train = job.blueprint, job.splits.train
     renderer, limit = blueprint.prompter.renderer, blueprint.prompter.limit
     lengths = [blueprint.prompter.length(row) for row in train[:: -(-len(train) // ROWS_COUNTED)]]
+    if not any(lengths):  # the environment writes the prompts
+        lengths = [len(blueprint.prompter.encode(opening, train[0].tools))]
     parameters = sum(tensor.numel() for tensor in tensors(start.first))
     footprint = Footprint.of(blueprint.skeleton, blueprint.device, blueprint.dtype)
-    opening = train[0].messages + (() if train[0].has_prompt else (_OPENED_BY_THE_ENVIRONMENT,))
     beside = sum(Footprint.of(other.skeleton, other.device, other.dtype).weights for other in job.frozen.local.values())
     urls = job.config.sampling.urls if job.config.sampling.engine == "vllm-server" else []
     is_fast = is_tested(blueprint.skeleton)
@@ -96,6 +102,21 @@ def check(
         vllm_commands=[vllm_command(job.config, blueprint, highest_rank(start.first), url) for url in urls],
         smallest_detectable_gain=smallest_detectable_gain(len(job.confirm.measures[0].prompts), job.config.gate.alpha),
     )
+
+
+async def _first_opening(job: Job) -> tuple[Message, ...]:
+    """The user's own class is reset once, so that a slip in it shows now."""
+    row = job.splits.train[0]
+    if not isinstance(job.config.env, ClassEnv):
+        return row.messages + (() if row.has_prompt else (_OPENED_BY_THE_ENVIRONMENT,))
+    async with job.world.pose(row, seed=0) as problem:
+        env = problem.new_env(0)
+        try:
+            return await env.reset(row)
+        except EnvFailure as failure:
+            raise InputError(f"The environment cannot begin an episode: {failure}", row.place) from None
+        finally:
+            await env.close()
 
 
 def _peak_memory(job: Job, footprint: Footprint, parameters: int, prompt: int, shares_prefixes: bool) -> int:

@@ -74,7 +74,6 @@ def begin_run(
         cause = "The adapter or warm start that this run began from has changed, and it is the gate's incumbent."
         raise InputError(f"{cause} Restore it, or choose another run.dir.", str(folder.path))
     libraries: dict[str, Any] = {name: version(name) for name in ("torch", "transformers", "tokenizers")}
-    write_text(folder.config, dump_config(config))
     folder.record(
         command=command,
         status="running",
@@ -87,6 +86,7 @@ def begin_run(
         start=began_from,
         code=code_hashes(config) if command != "sft" else {},
     )
+    write_text(folder.config, dump_config(config))  # second, as a folder with files and no run.json is not taken
 
 
 def _digest(adapter: Adapter) -> str:

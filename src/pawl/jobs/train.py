@@ -121,8 +121,8 @@ async def run_training(
     """Train to the end, and leave the adapter in the folder."""
     config, splits = job.config, job.splits
     log.info(
-        "Training for %d steps on %s rows, with %s held out to confirm%s.",
-        job.total_steps,
+        "Training for %s on %s rows, with %s held out to confirm%s.",
+        f"{job.total_steps:,} step{'s' * (job.total_steps > 1)}",
         f"{len(splits.train):,}",
         f"{len(splits.confirm):,}",
         f" and {len(splits.watch):,} to watch" if splits.watch else "",

@@ -6,6 +6,9 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
+from pawl.config.judge import JudgeReward
+from pawl.config.rewards import FunctionReward
+from pawl.config.settings import Config
 from pawl.errors import RunError
 from pawl.jobs.job import Job
 from pawl.jobs.progress import number
@@ -13,10 +16,6 @@ from pawl.runs.checkpoints import Position
 
 log = logging.getLogger(__name__)
 
-_NOTHING_SCORED = (
-    "No answer was scored: the rewards raised, timed out or returned None. Fix them, or set their on_error. "
-    "Completions are strings if the prompt is text, and message lists if it is messages."
-)
 _STEPS_JUDGED = 3
 
 
@@ -37,11 +36,13 @@ class Vitals:
             has_risen = position.idle_steps < position.step and reward > (position.first_reward or 0)
             if has_risen or position.is_later_round or (bounds and math.isclose(reward, bounds[1])):
                 return f"Every group has tied for {position.idle_steps} steps, at a reward of {reward:.3f}."
-        raise RunError(f"The last {position.idle_steps} steps had nothing to learn from. {_why_idle(metrics)}")
+        raise RunError(
+            f"The last {position.idle_steps} steps had nothing to learn from. {_why_idle(metrics, self._job.config)}"
+        )
 
     def require_a_score(self, position: Position) -> None:
         if position.has_nothing_to_lose:
-            raise RunError(_NOTHING_SCORED)
+            raise RunError(_why_unscored(self._job.config))
 
     def _require_enough_scores(self, metrics: Mapping[str, Any], position: Position) -> None:
         self._recent.append(metrics)
@@ -58,15 +59,27 @@ class Vitals:
         if position.step == min(_STEPS_JUDGED, self._job.total_steps):
             for name in sorted(self._silent):
                 log.warning('reward "%s" has returned None for every answer so far, so it has had no effect.', name)
-            if position.idle_steps == position.step:
-                log.warning("No step so far has had anything to learn from. %s", _why_idle(metrics))
+            if position.idle_steps == position.step and not position.has_nothing_to_lose:
+                log.warning("No step so far has had anything to learn from. %s", _why_idle(metrics, self._job.config))
 
 
-def _why_idle(metrics: Mapping[str, Any]) -> str:
+def _why_unscored(config: Config) -> str:
+    advice = ["No answer was scored. The warnings above, and the notes in rollouts.jsonl, say why."]
+    if any(isinstance(spec, JudgeReward) and spec.mode != "probability" for spec in config.rewards):
+        advice.append("For a judge that is too small to keep to the format, set mode: probability.")
+    if any(isinstance(spec, FunctionReward) for spec in config.rewards):
+        advice.append(
+            "If a function raised, timed out or returned None, fix it or set its on_error. "
+            "Completions are strings if the prompt is text, and message lists if it is messages."
+        )
+    return " ".join(advice)
+
+
+def _why_idle(metrics: Mapping[str, Any], config: Config) -> str:
     if metrics["grad_norm"] is None:
         return "The gradient is not finite. Try model.dtype: float32, or a lower train.learning_rate."
     if metrics["reward"] is None:
-        return _NOTHING_SCORED
+        return _why_unscored(config)
     if metrics["tied_groups"] < metrics["groups"] and metrics["truncated_completions"]:
         return "The answers that differ are all truncated and masked. Raise sampling.max_completion_length."
     return (
