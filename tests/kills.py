@@ -29,7 +29,7 @@ SETTINGS = (
 _CHANGES = ("open", "os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.truncate", "os.chmod")
 
 _processes = multiprocessing.get_context("forkserver")  # which imports torch once
-_processes.set_forkserver_preload([__name__, "pawl.jobs.improve", "transformers.models.llama.modeling_llama"])
+_processes.set_forkserver_preload(["tests.tiny", "pawl.jobs.improve", "transformers.models.llama.modeling_llama"])
 
 
 def _run(command, config, folder, measured, at_file_event, after_seconds):

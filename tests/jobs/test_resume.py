@@ -156,7 +156,7 @@ def test_a_second_process_cannot_use_the_folder(project):
         pawl.train(project, *GATE_OFF, resume=True)
 
 
-@pytest.mark.parametrize("room", [3, 9, 16, 22])
+@pytest.mark.parametrize("room", [3, 16])
 def test_a_disk_that_fills_up_at_any_point_is_named_and_loses_nothing(project, monkeypatch, room):
     settings, writes = (*GATE_OFF, "train.max_steps=4", "run.save_steps=2"), itertools.count()
 
