@@ -6,7 +6,9 @@ from collections import Counter
 import pytest
 
 import pawl
+from pawl.learn.learner import Learner
 from pawl.runs.checkpoints import newest_checkpoint
+from pawl.sampling.builtin import BuiltinSampler
 from tests import tiny
 from tests.projects import GATE_OFF, lines
 from tests.serving import served, through
@@ -92,3 +94,17 @@ def test_too_many_unscored_episodes_stop_the_run_with_a_checkpoint(project):
         pawl.train(project, *GATE_OFF, rewards=[fails_later])
     assert newest_checkpoint(project.parent / "runs/config/checkpoints")[1].step == 5
     assert pawl.train(project, *GATE_OFF, "train.max_unscored=0.8", rewards=[fails_later], resume=True)
+
+
+def test_on_one_device_the_groups_ahead_are_sampled_before_the_trainer_takes_its_turn(project, monkeypatch):
+    step, waiting = Learner.step, []
+
+    def learn(self, *arguments):
+        waiting.append(len(samplers[0]._pending))
+        return step(self, *arguments)
+
+    samplers, build = [], BuiltinSampler.__init__
+    monkeypatch.setattr(BuiltinSampler, "__init__", lambda self, *given: samplers.append(self) or build(self, *given))
+    monkeypatch.setattr(Learner, "step", learn)
+    pawl.train(project, *GATE_OFF, "train.max_staleness=2")
+    assert waiting == [0] * 8

@@ -28,9 +28,10 @@ SLOT = "policy"
 class Trainer:
     def __init__(self, job: Job, stage: Stage, course: Course, start: Adapter) -> None:
         self._job, self._stage, self._course, self._config = job, stage, course, job.config
-        player = replace(job.player(stage, SLOT), sampler=(timed := TimedSampler(stage.sampler)))
+        self._sampler = TimedSampler(stage.sampler)
+        player = replace(job.player(stage, SLOT), sampler=self._sampler)
         self._scheduler = Scheduler(job.splits.train, player, job.scorer, job.config.train, course.position.next_draw)
-        self._stopwatch, self._vitals = Stopwatch(timed), Vitals(job)
+        self._stopwatch, self._vitals = Stopwatch(self._sampler), Vitals(job)
         self._watch = Watch(job, stage, start, course.log)
         self._usage = job.frozen.usage()
 
@@ -53,6 +54,8 @@ class Trainer:
         await self._stage.sampler.update(SLOT, course.learner.adapter, course.position.step)
         self._stopwatch.lap("sync")
         batch = await self._scheduler.batch(self._state_for_rewards())
+        if self._config.train.max_staleness and self._config.sampling.engine != "vllm-server":
+            await self._sampler.drained()  # they share a device, and what is sampled first is scored during training
         self._stopwatch.lap("sample")
         metrics = await self._stage.worker(self._learn, batch)
         if reason := self._vitals.reason_to_finish(metrics, course.position):

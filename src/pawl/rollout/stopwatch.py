@@ -1,5 +1,6 @@
 """Where a step's time goes, and which side waits for the other."""
 
+import asyncio
 import time
 from collections.abc import Hashable
 from typing import Literal
@@ -8,10 +9,14 @@ from pawl.episode import Turn
 from pawl.model.lora import Adapter
 from pawl.sampling.sampler import Request, Sampler
 
+_TIME_TO_ASK = 0.01
+"""Seconds for episodes that have just been launched to make their first request."""
+
 
 class TimedSampler:
     def __init__(self, sampler: Sampler) -> None:
         self._sampler, self.replicas = sampler, sampler.replicas
+        self._is_idle = asyncio.Event()
         self._state = 0, 0.0, 0.0
         """Requests under way, since when, and the busy seconds before that. One value, as other threads read it."""
 
@@ -19,6 +24,13 @@ class TimedSampler:
     def busy_seconds(self) -> float:
         requests, since, before = self._state
         return before + (time.perf_counter() - since if requests else 0)
+
+    async def drained(self) -> None:
+        """Returns once it has nothing to do."""
+        await asyncio.sleep(_TIME_TO_ASK)
+        if self._state[0]:
+            self._is_idle.clear()
+            await self._is_idle.wait()
 
     async def sample(self, request: Request) -> Turn:
         self._count(+1)
@@ -35,6 +47,8 @@ class TimedSampler:
 
     def _count(self, change: int) -> None:
         self._state = self._state[0] + change, time.perf_counter(), self.busy_seconds
+        if not self._state[0]:
+            self._is_idle.set()
 
 
 class Stopwatch:
