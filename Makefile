@@ -1,6 +1,8 @@
 # Every target first builds .venv from the tested versions in constraints.txt.
 PYTHON ?= python3
 BIN := .venv/bin
+# Packages are compiled on first import, which is quicker than compiling them all, provided that the result is kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint format bench pins
 
