@@ -67,7 +67,7 @@ def improve(
             with claimed_and_reported(folder, "improve", resume):
                 if folder.manifest:
                     # The ledger shares out one error rate over one held-out set, so both stay as they were.
-                    held_out = {name: job.splits.hashes()[name] for name in ("confirm", "suite")}
+                    held_out = {name: one for name, one in job.splits.hashes().items() if name in ("confirm", "suite")}
                     check_resume(folder, job.config, held_out, job.blueprint.base.revision, also_fixed=["gate.*"])
                 result = threads.run(_improve(job, folder, start, rounds, patience or rounds))
         push_run(job.config)

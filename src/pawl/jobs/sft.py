@@ -55,7 +55,7 @@ def sft(config: ConfigSource, *overrides: str, resume: bool = False) -> Result:
         if settings.sft is None:
             raise InputError("The config has no warm start. Add one, such as sft: {data: demonstrations.jsonl}.")
         check_trackers(settings)
-        blueprint = Blueprint.of(settings.model, settings.sampling.model_copy(update={"engine": "builtin"}))
+        blueprint = Blueprint.of(settings.model, settings.sampling)
         warm_start = plan_warm_start(settings, blueprint, _splits(settings, blueprint))
         warm_start.folder.refuse_if_taken("sft", resume)
         threads.run(_alone(warm_start, blueprint, first_adapter(settings, blueprint), followers))

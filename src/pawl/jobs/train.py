@@ -128,7 +128,7 @@ async def run_training(
         f" and {len(splits.watch):,} to watch" if splits.watch else "",
     )
     course = await stage.worker(Course, config, config.train, job.total_steps, stage, folder, trackers, start, point)
-    if point.position == Position():
+    if config.train.audit and point.position == Position():
         await stage.sampler.update("audited", start)
         if findings := await quick_audit(job, stage, "audited"):
             write_text(folder.audit, json.dumps(findings, indent=2) + "\n")

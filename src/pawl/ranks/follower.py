@@ -34,9 +34,9 @@ class Follower:
     async def forget(self, conversation: Hashable) -> None:
         self._sampler.forget(conversation)
 
-    async def prepare(self, outline: Outline, config: Config, has_no_reference: bool) -> None:
+    async def prepare(self, outline: Outline, config: Config) -> None:
         reference = await self._worker(receive_adapter, outline, self._policy.device)
-        self._backprop.prepare(config, None if has_no_reference else reference)
+        self._backprop.prepare(config, reference if config.train.beta else None)
 
     async def begin(self, lesson: Lesson) -> None:
         await self._worker(self._backprop.begin, lesson)

@@ -62,9 +62,7 @@ class SpreadBackprop:
 
     def prepare(self, config: Config, reference: Adapter | None) -> None:
         self._own.prepare(config, reference)
-        _results(
-            _call_with(reference or {}, self._policy.device, self._followers, "prepare", config, reference is None)
-        )
+        _results(_call_with(reference or {}, self._policy.device, self._followers, "prepare", config))
 
     def begin(self, lesson: Lesson) -> None:
         """Every share keeps the whole step's totals, so that the sum of their gradients is the step's."""
