@@ -62,9 +62,11 @@ def test_json_output_is_one_object_even_if_a_reward_prints(project, trained):
 
 
 def test_each_command_reports_its_result(project, trained, base, tmp_path):
+    (tmp_path / "demos.csv").write_text("text,completion\n1 bird,Z\n")
     for arguments, code, expected in [
         (["init", "tickets", tmp_path / "new"], 0, "pawl train"),
         (["check", project], 0, "can show a gain of about"),
+        (["check", project, "data.train=null", "rewards=[]", f"sft.data={tmp_path}/demos.csv"], 0, "`pawl sft` takes"),
         (["eval", project, "--model", trained.run_dir], 0, "95% interval"),
         (["gate", project, "--candidate", base], 3, "inconclusive: "),
         (["sample", trained.run_dir, "hi"], 0, "base"),

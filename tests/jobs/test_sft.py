@@ -7,7 +7,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pawl
-from pawl.learn.learner import Learner
+from pawl.learn.learner import Learner, Report
 from tests.projects import GATE_OFF, lines, manifest, outcome
 
 
@@ -85,7 +85,16 @@ def test_an_interrupted_warm_start_resumes_exactly(warm, monkeypatch):
         patch.setattr(Learner, "imitate", lambda *given: imitate(*given) if next(calls, False) else _run_out())
         pawl.sft(warm)
     assert (warm.parent / "runs/config/sft/checkpoints/step-000004").is_dir()
+    assert "The run stopped after 4 steps" in (warm.parent / "runs/config/sft/report.html").read_text()
     assert outcome(pawl.sft(warm, resume=True).run_dir) == outcome(pawl.sft(warm, "run.name=whole").run_dir)
+
+
+def test_a_gradient_that_stays_infinite_stops_a_resumed_warm_start_too(warm, monkeypatch):
+    imitate, calls = Learner.imitate, iter([True])
+    monkeypatch.setattr(Learner, "imitate", lambda *given: imitate(*given) if next(calls, False) else Report(0, None))
+    for resume in (False, True):
+        with pytest.raises(pawl.RunError, match="not finite"):
+            pawl.sft(warm, "sft.max_steps=30", resume=resume)
 
 
 def _run_out():
@@ -107,7 +116,13 @@ def test_a_warm_start_needs_no_prompts_or_rewards(base, tmp_path):
     config = {"model": {"name": str(base)}, "run": {"dir": tmp_path / "run"}}
     with pytest.raises(pawl.InputError, match="no warm start"):
         pawl.sft(config)
-    run = pawl.sft(config | {"sft": {"data": str(tmp_path / "demos.csv"), "rows_per_step": 1}})
+    config |= {"sft": {"data": str(tmp_path / "demos.csv"), "rows_per_step": 1}}
+    findings = pawl.check(config)
+    assert (findings.sft_rows, findings.sft_steps, findings.steps) == (1, 1, 0)
+    assert "user\nHi<|end|>" in findings.first_prompt and "007" not in findings.first_prompt
+    with pytest.raises(pawl.InputError, match=r"data\.train"):
+        pawl.check(config, "rewards=[{use: exact_match}]")
+    run = pawl.sft(config)
     assert lines(run.run_dir / "metrics.jsonl")[0]["trained_tokens"] == 4
 
 

@@ -9,7 +9,7 @@ from pawl import threads
 from pawl.config.load import load_config
 from pawl.jobs.blueprint import Blueprint
 from pawl.jobs.launch import on_first_rank
-from pawl.jobs.stage import open_spread_stage, open_stage
+from pawl.jobs.stage import open_stage
 from pawl.learn.learner import Learner
 from pawl.model.lora import BASE, tensors
 from tests import tiny
@@ -42,7 +42,7 @@ def gradients(stage, case, examples=None):
 async def compare(followers, folder, is_sharded):
     config = load_config({"model": {"name": folder, "device": "cpu", "dtype": "float32"}})
     blueprint = Blueprint.of(config.model, config.sampling)
-    async with open_stage(blueprint) as one, open_spread_stage(blueprint, followers, is_sharded) as two:
+    async with open_stage(blueprint) as one, open_stage(blueprint, followers=followers, shard_base=is_sharded) as two:
         share = two.policy.footprint.weights / one.policy.footprint.weights
         for case in CASES:
             examples, expected, expected_loss = await one.worker(gradients, one, case)

@@ -3,7 +3,6 @@
 import io
 import json
 import logging
-import os
 import signal
 import sys
 import threading
@@ -18,6 +17,7 @@ from rich.table import Table
 from pawl.cli.live import Reporter
 from pawl.errors import PawlError
 from pawl.jobs.progress import printable
+from pawl.ranks.environment import is_follower
 
 NEGATIVE_VERDICT = 3
 """The exit code when the gate does not promote, or the audit finds a fault."""
@@ -32,8 +32,7 @@ class Terminated(KeyboardInterrupt):
 @contextmanager
 def terminal(as_json: bool) -> Iterator[Show]:
     """Yields a function that shows the result, given both its forms."""
-    is_follower = os.environ.get("WORLD_SIZE", "1") != "1" and os.environ.get("RANK", "0") != "0"
-    output = io.StringIO() if is_follower else sys.stdout  # under a launcher, rank 0 speaks for all
+    output = io.StringIO() if is_follower() else sys.stdout  # under a launcher, rank 0 speaks for all
     console, errors = (
         Console(file=file, markup=False, highlight=False, emoji=False, soft_wrap=True) for file in (output, sys.stderr)
     )
@@ -58,7 +57,7 @@ def terminal(as_json: bool) -> Iterator[Show]:
         logger.addHandler(reporter)
         stack.callback(logger.removeHandler, reporter)
         stack.callback(reporter.close)
-        logger.setLevel(logging.WARNING if is_follower else logging.INFO)
+        logger.setLevel(logging.WARNING if is_follower() else logging.INFO)
         stack.callback(setattr, logger, "propagate", logger.propagate)
         logger.propagate = False  # a reward file may call logging.basicConfig
         if as_json:
@@ -75,7 +74,7 @@ def terminal(as_json: bool) -> Iterator[Show]:
             if not error.strerror:
                 raise
             fail(f"{error.filename or 'A file operation failed'}: {error.strerror}.", 1)
-    if is_follower:  # a launcher would take its exit code for a crash
+    if is_follower():  # a launcher would take its exit code for a crash
         raise typer.Exit
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from pawl.config.settings import ModelConfig, SamplingConfig
+from pawl.episode import Tools
 from pawl.errors import InputError
 from pawl.model import hardware, loading
 from pawl.model.adapter_files import load_adapter
@@ -30,6 +31,8 @@ class Blueprint:
     prompter: Prompter
     device: torch.device
     dtype: torch.dtype
+    tools: Tools = ()
+    """What its job's prompts offer it."""
 
     @classmethod
     def of(cls, settings: ModelConfig, sampling: SamplingConfig, max_total_tokens: int | None = None) -> "Blueprint":

@@ -21,7 +21,7 @@ from pawl.jobs.blueprint import Blueprint
 from pawl.jobs.engine_check import check_engine
 from pawl.jobs.exam import Exam, Measure, measures_for
 from pawl.jobs.frozen import FrozenModels
-from pawl.jobs.stage import Stage, open_spread_stage, open_stage
+from pawl.jobs.stage import Stage, open_stage
 from pawl.jobs.worlds import Sources, open_world
 from pawl.ranks.calls import Followers
 from pawl.rewards.building import Means
@@ -61,11 +61,8 @@ class Job:
     @asynccontextmanager
     async def staged(self, blueprint: Blueprint | None = None, rank: int | None = None) -> AsyncIterator[Stage]:
         """Load the job's model, or another in its place, with judges and environments ready to be called."""
-        blueprint, scratch, rank = blueprint or self.blueprint, self._scratch, rank or self.config.lora.r
-        if self.followers:
-            opening = open_spread_stage(blueprint, self.followers, self.config.train.shard_base, scratch, rank)
-        else:
-            opening = open_stage(blueprint, scratch, rank)
+        blueprint, rank, train = blueprint or self.blueprint, rank or self.config.lora.r, self.config.train
+        opening = open_stage(blueprint, self._scratch, rank, followers=self.followers, shard_base=train.shard_base)
         async with opening as stage, self.frozen.attached(stage):
             try:
                 yield stage
@@ -123,6 +120,7 @@ def open_job(
         world, splits = open_world(config, sources, frozen.open_chat)
         scorer.check([*splits.train, *splits.watch, *splits.confirm])
         splits = _usable(splits, blueprint.prompter)
+        blueprint = replace(blueprint, tools=splits.train[0].tools)
         if config.model.chat_template == "none" and not splits.train[0].is_text:
             log.warning(_MESSAGES_WITHOUT_TEMPLATE)
         train = config.train

@@ -16,8 +16,9 @@ from pawl.jobs.engines import builtin_sampler
 from pawl.jobs.stage import explaining_out_of_memory, load_policy
 from pawl.model.policy import Policy
 from pawl.ranks.calls import Followers, answer_calls, explain
+from pawl.ranks.environment import is_follower, is_launched
 from pawl.ranks.follower import Follower
-from pawl.ranks.launch import is_launched, joined
+from pawl.ranks.launch import joined
 from pawl.sampling.sampler import Sampler
 
 T = TypeVar("T")
@@ -30,7 +31,7 @@ def on_first_rank(job: Callable[[Followers | None], T]) -> T:
     if not is_launched():
         return job(None)
     with joined() as group:
-        if dist.get_rank():
+        if is_follower():
             with _deaf_to_signals():
                 return threads.run(_follow(group))
         followers = Followers(group, dist.get_world_size())

@@ -22,7 +22,7 @@ from pawl.jobs.course import Course, begin_run, first_adapter
 from pawl.jobs.frozen import FrozenModels
 from pawl.jobs.job import ConfigSource
 from pawl.jobs.launch import on_first_rank
-from pawl.jobs.stage import Stage, open_spread_stage, open_stage
+from pawl.jobs.stage import Stage, open_stage
 from pawl.jobs.worlds import Sources, open_world
 from pawl.learn.packing import Example
 from pawl.model.imitation import Imitator
@@ -51,16 +51,14 @@ def sft(config: ConfigSource, *overrides: str, resume: bool = False) -> Result:
     """Train an adapter on the demonstrations in `sft.data`. `train` with the same config then starts from it."""
 
     def run(followers: Followers | None) -> Result:
-        settings = load_config(config, overrides)
-        if settings.sft is None:
-            raise InputError("The config has no warm start. Add one, such as sft: {data: demonstrations.jsonl}.")
-        check_trackers(settings)
-        blueprint = Blueprint.of(settings.model, settings.sampling)
-        warm_start = plan_warm_start(settings, blueprint, _splits(settings, blueprint))
-        warm_start.folder.refuse_if_taken("sft", resume)
-        threads.run(_alone(warm_start, blueprint, first_adapter(settings, blueprint), followers))
-        leave_report(warm_start.folder.path)
-        return Result(warm_start.folder.path, warm_start.folder.adapter)
+        blueprint, warm_start, first = prepare_alone(load_config(config, overrides))
+        (folder := warm_start.folder).refuse_if_taken("sft", resume)
+        try:
+            threads.run(_train_alone(warm_start, blueprint, first, followers))
+        finally:
+            if folder.manifest:
+                leave_report(folder.path)
+        return Result(folder.path, folder.adapter)
 
     return on_first_rank(run)
 
@@ -112,16 +110,26 @@ class WarmStart:
         idle = before.idle_steps + 1 if report.grad_norm is None else 0
         seconds = {"step_seconds": time.perf_counter() - started}
         course.announce(course.end_step(report, seconds, next_draw=draws.stop, idle_steps=idle))
-        if idle == min(_MAX_IDLE_STEPS, self.total_steps):
+        if idle >= min(_MAX_IDLE_STEPS, self.total_steps):
             raise RunError("The gradient is not finite. Try model.dtype: float32, or a lower sft.learning_rate.")
+
+
+def prepare_alone(config: Config) -> tuple[Blueprint, WarmStart, Adapter]:
+    """All that `pawl sft` checks before the weights load. The adapter is the one that it starts from."""
+    if config.sft is None:
+        raise InputError("The config has no warm start. Add one, such as sft: {data: demonstrations.jsonl}.")
+    check_trackers(config)
+    blueprint = Blueprint.of(config.model, config.sampling)
+    if splits := _splits(config, blueprint):
+        blueprint = replace(blueprint, tools=splits.train[0].tools)
+    return blueprint, plan_warm_start(config, blueprint, splits), first_adapter(config, blueprint)
 
 
 def plan_warm_start(config: Config, blueprint: Blueprint, splits: Splits | None) -> WarmStart:
     """Read and check all that needs no weights."""
     settings = config.sft
     assert settings is not None
-    tools = splits.train[0].tools if splits else ()
-    demonstrations = read_demonstrations(settings, config.data, Templating(config.constants, tools=tools))
+    demonstrations = read_demonstrations(settings, config.data, Templating(config.constants, tools=blueprint.tools))
     demonstrations = _not_held_out(demonstrations, splits) if splits else demonstrations
     digest = hashlib.sha256()
     for one in demonstrations:
@@ -173,7 +181,8 @@ def _splits(config: Config, blueprint: Blueprint) -> Splits | None:
     return open_world(config, sources, FrozenModels(blueprint).open_chat)[1]
 
 
-async def _alone(warm_start: WarmStart, blueprint: Blueprint, start: Adapter, followers: Followers | None) -> None:
-    is_sharded = warm_start.config.train.shard_base
-    async with open_spread_stage(blueprint, followers, is_sharded) if followers else open_stage(blueprint) as stage:
-        await warm_start.run(stage, start)
+async def _train_alone(
+    warm_start: WarmStart, blueprint: Blueprint, first: Adapter, followers: Followers | None
+) -> None:
+    async with open_stage(blueprint, followers=followers, shard_base=warm_start.config.train.shard_base) as stage:
+        await warm_start.run(stage, first)

@@ -4,9 +4,10 @@ import asyncio
 import gc
 import logging
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -50,31 +51,35 @@ class Stage:
 
 
 @asynccontextmanager
-async def open_stage(blueprint: Blueprint, scratch: Path | None = None, rank: int = 16) -> AsyncIterator[Stage]:
-    """For engines other than the built-in: a folder to hand adapters over in, and the highest rank among them."""
-    with Worker() as worker, explaining_out_of_memory():
-        policy = await worker(load_policy, blueprint)
-        async with open_sampler(blueprint, policy, worker, scratch, rank) as sampler:
-            await sampler.update(BASE_SLOT, BASE)
-            yield Stage(blueprint, worker, policy, sampler, LocalBackprop(policy))
-
-
-@asynccontextmanager
-async def open_spread_stage(
-    blueprint: Blueprint, followers: Followers, is_sharded: bool, scratch: Path | None = None, rank: int = 16
+async def open_stage(
+    blueprint: Blueprint,
+    scratch: Path | None = None,
+    rank: int = 16,
+    *,
+    followers: Followers | None = None,
+    shard_base: bool = False,
 ) -> AsyncIterator[Stage]:
-    """The same with the model on every rank, whole or sharded."""
+    """Load the model here and on any `followers`, whole or, with `shard_base`, split between them.
+
+    For engines other than the built-in, `scratch` is a folder to hand adapters over in, and `rank` their highest.
+    """
+    is_sharded = shard_base and followers is not None
+    with Worker() as worker, followers.naming_the_lost() if followers else nullcontext(), explaining_out_of_memory():
+        elsewhere = _load_on(followers, blueprint, is_sharded) if followers else []
+        policy, *_ = await all_of([worker(load_policy, blueprint, is_sharded), *elsewhere])
+        async with open_sampler(blueprint, policy, worker, scratch, rank) as sampler:
+            if followers and blueprint.sampling.engine == "builtin":
+                sampler = SpreadSampler(sampler, followers, worker, policy.device)
+            await sampler.update(BASE_SLOT, BASE)
+            backprop = SpreadBackprop(policy, followers, is_sharded) if followers else LocalBackprop(policy)
+            yield Stage(blueprint, worker, policy, sampler, backprop)
+
+
+def _load_on(followers: Followers, blueprint: Blueprint, is_sharded: bool) -> list[asyncio.Future[Any]]:
     if is_sharded and blueprint.base.quantize:
         raise InputError("A quantised base cannot be sharded. Choose one or the other.", "train.shard_base")
     model = blueprint.settings.model_copy(update=blueprint.base.model_dump(include={"revision", "dtype"}))
-    with Worker() as worker, followers.naming_the_lost(), explaining_out_of_memory():
-        loads = map(asyncio.wrap_future, followers.call_all("load", model, blueprint.sampling, is_sharded))
-        policy, *_ = await all_of([worker(load_policy, blueprint, is_sharded), *loads])
-        async with open_sampler(blueprint, policy, worker, scratch, rank) as sampler:
-            if blueprint.sampling.engine == "builtin":
-                sampler = SpreadSampler(sampler, followers, worker, policy.device)
-            await sampler.update(BASE_SLOT, BASE)
-            yield Stage(blueprint, worker, policy, sampler, SpreadBackprop(policy, followers, is_sharded))
+    return list(map(asyncio.wrap_future, followers.call_all("load", model, blueprint.sampling, is_sharded)))
 
 
 def load_policy(blueprint: Blueprint, is_sharded: bool = False) -> Policy:

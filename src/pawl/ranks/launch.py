@@ -1,7 +1,6 @@
 """Joining the processes that `torchrun` or `accelerate launch` started."""
 
 import atexit
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,10 +10,6 @@ import torch.distributed as dist
 
 from pawl.errors import RunError
 from pawl.ranks.link import SILENCE
-
-
-def is_launched() -> bool:
-    return "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
 
 
 @contextmanager

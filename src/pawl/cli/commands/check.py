@@ -24,21 +24,30 @@ def command(config: ConfigFile, overrides: Overrides = None, json: Json = False)
 
 
 def _summary(findings: Findings) -> Parts:
-    tokens, gain, gate = findings.prompt_tokens, findings.smallest_detectable_gain, findings.config["gate"]
+    tokens = findings.prompt_tokens
     yield Text("The first prompt, as the model sees it:", style="bold")
     yield findings.first_prompt + "\n"
     rows = f"{findings.train_rows:,} to train on, {findings.watch_rows:,} to watch, {findings.eval_rows:,} to confirm"
     cut = f"; {tokens['over']:,} of {tokens['counted']:,} will be cut to {tokens['limit']}" if tokens["over"] else ""
     memory = f"about {findings.memory_gb:.1f} of {findings.device_memory_gb:.0f} GB"
-    yield f"rows     {rows}"
     yield f"prompts  {tokens['min']} to {tokens['max']} tokens, median {tokens['median']}{cut}"
-    yield f"rewards  {', '.join(findings.rewards)}"
+    yield f"model    {findings.trainable_parameters:,} parameters to train, {findings.path} path"
+    yield f"memory   {memory}, in {findings.dtype} on {findings.device}"
     if findings.sft_rows:
         yield f"sft      {findings.sft_steps:,} steps on {findings.sft_rows:,} demonstrations"
-    yield f"training {findings.steps:,} steps, {findings.trainable_parameters:,} parameters, {findings.path} path"
-    yield f"memory   {memory}, in {findings.dtype} on {findings.device}"
+    if not findings.steps:
+        yield "training none: `pawl sft` takes this config, and `pawl train` needs prompts and a reward as well"
+        return
+    yield f"training {findings.steps:,} steps"
+    yield f"rows     {rows}"
+    yield f"rewards  {', '.join(findings.rewards)}"
     for line in findings.vllm_commands:
         yield f"server   {line}"
+    yield from _gate(findings)
+
+
+def _gate(findings: Findings) -> Parts:
+    gain, gate = findings.smallest_detectable_gain, findings.config["gate"]
     if not gate["enabled"]:
         yield "gate     off"
         return
