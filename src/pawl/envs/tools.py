@@ -16,6 +16,7 @@ from pawl.episode import Message, Row
 from pawl.errors import InputError, did_you_mean
 from pawl.threads import on_calling_thread, on_daemon_thread
 from pawl.usercode import load_object, place_of, summary
+from pawl.warn_once import WarnOnce
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ class Tool:
 class Toolbox:
     def __init__(self, settings: ToolsEnv) -> None:
         tools = [Tool(use) for use in settings.tools]
-        self.tools, self._settings, self._have_raised = {tool.name: tool for tool in tools}, settings, set[str]()
+        self.tools, self._settings, self._warn_once = {tool.name: tool for tool in tools}, settings, WarnOnce(log)
         if len(self.tools) < len(tools):
             raise InputError("Two tools have the same name. Rename one.", "env.tools")
 
@@ -96,10 +97,9 @@ class Toolbox:
             return self._raised(name, error)
 
     def _raised(self, name: str, error: BaseException) -> str:
-        if name not in self._have_raised:  # it may be the tool's own bug, which only the policy would hear of
-            self._have_raised.add(name)
-            place = f"{place}  " if (place := place_of(error)) else ""
-            log.warning('%stool "%s" raised %s. The policy is told.', place, name, summary(error))
+        """It may be the tool's own bug, which only the policy would hear of, so the user is warned too."""
+        place = f"{place}  " if (place := place_of(error)) else ""
+        self._warn_once('%stool "%s" raised %s. The policy is told.', place, name, summary(error), kind=name)
         return f"Error: {summary(error)}"
 
 

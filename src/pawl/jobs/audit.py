@@ -69,7 +69,7 @@ async def _audit(job: Job, pairs: Sequence[Pair]) -> Audit:
         player = replace(job.player(entrant.stage, entrant.who), seed=derive_seed(job.config.train.seed, "audit"))
         log.info("Sampling %d groups, and trying junk on them.", sum(min(_GROUPS, len(kind.rows)) for kind in types))
         with failures_unlogged():
-            evidence = await Auditor(job, player, job.scorer, occasion, full=True).examine(types, _GROUPS)
+            evidence = await Auditor(job, player, occasion, full=True).examine(types, _GROUPS)
             scored = await _score_pairs(job, pairs, occasion) if pairs else {}
     return conclude(job.scorer, evidence, scored, full=True)
 

@@ -16,7 +16,6 @@ from pawl.rewards.audit import junk
 from pawl.rewards.audit.evidence import Evidence, Played, gather
 from pawl.rewards.audit.rows import RowType, answer_columns
 from pawl.rewards.grading import Occasion
-from pawl.rewards.scorer import Scorer
 from pawl.rollout.player import Player
 from pawl.sampling.sampler import Request
 from pawl.seeds import derive_seed, row_index
@@ -31,7 +30,6 @@ _POOL = 2000
 class Auditor:
     job: Job
     player: Player
-    scorer: Scorer
     occasion: Occasion
     full: bool
 
@@ -46,14 +44,14 @@ class Auditor:
 
     async def _of_type(self, rows: Sequence[Row], pool: list[Row], first_draw: int) -> list[Evidence]:
         in_prompt = Templates(self.job.config.data.prompt, self.job.config.data.system).variables
-        columns = [answer_columns(row, self.scorer, in_prompt) for row in rows]
+        columns = [answer_columns(row, self.job.scorer, in_prompt) for row in rows]
         borrowed = [junk.borrowed_reference(row, columns[at], pool[at:] + pool) for at, row in enumerate(rows)]
         if not any(columns) and len(rows) > 1:
             borrowed = await self._passed_round(rows, first_draw)
 
         async def evidence(index: int) -> Evidence:
             played = await self._play(rows[index], first_draw + index, columns[index], pool, borrowed[index])
-            return await gather(self.scorer, played, self.occasion, self.full)
+            return await gather(self.job.scorer, played, self.occasion, self.full)
 
         return await all_of(map(evidence, range(len(rows))))
 

@@ -1,7 +1,6 @@
 """The part of the audit that training begins with: junk on a few rows. It only warns."""
 
 import logging
-from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +13,7 @@ from pawl.rewards.audit.conclusions import conclude
 from pawl.rewards.audit.findings import Audit
 from pawl.rewards.audit.rows import by_type
 from pawl.rewards.calls import TrainerState
-from pawl.rewards.grading import Grader, Occasion
+from pawl.rewards.grading import Occasion
 from pawl.seeds import derive_seed
 
 log = logging.getLogger(__name__)
@@ -45,19 +44,10 @@ async def quick_audit(job: Job, stage: Stage, slot: str) -> dict[str, Any] | Non
 async def _audit(job: Job, stage: Stage, slot: str) -> Audit:
     settings, player = job.config.train, job.player(stage, slot)
     player = replace(player, seed=derive_seed(settings.seed, "audit"), group_size=min(player.group_size, _GROUP_SIZE))
-    scorer = copy(job.scorer)
-    scorer.graders = list(map(_stand_in, scorer.graders))
     occasion = Occasion(TrainerState(0, job.total_steps, 0.0, settings.num_train_epochs), attempt=_ATTEMPT)
-    types = sorted(by_type(job.splits.train, scorer, None), key=lambda kind: -len(kind.rows))[:_TYPES]
-    evidence = await Auditor(job, player, scorer, occasion, full=False).examine(types, _GROUPS)
-    return conclude(scorer, evidence, {}, full=False)
-
-
-def _stand_in(grader: Grader) -> Grader:
-    """A reward explains only its first failure. This one notes its own, which keeps that for training."""
-    twin = copy(grader)
-    vars(twin).update({name: set(value) for name, value in vars(twin).items() if isinstance(value, set)})
-    return twin
+    types = sorted(by_type(job.splits.train, job.scorer, None), key=lambda kind: -len(kind.rows))[:_TYPES]
+    evidence = await Auditor(job, player, occasion, full=False).examine(types, _GROUPS)
+    return conclude(job.scorer, evidence, {}, full=False)
 
 
 def _has_small_budget(job: Job) -> bool:

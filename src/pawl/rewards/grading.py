@@ -11,9 +11,11 @@ from pawl.episode import Episode, Group, Row
 from pawl.errors import RunError
 from pawl.rewards.calls import Call, Failed, Malformed, Returned, TrainerState
 from pawl.rewards.runners import Runner
+from pawl.text import abridged
 from pawl.threads import all_of
+from pawl.warn_once import WarnOnce
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +68,7 @@ class Form(Protocol):
 class FunctionGrader:
     def __init__(self, name: str, spec: RewardSettings, range: Range | None, form: Form, run: Runner) -> None:
         self.name, self.spec, self.range, self._form, self._run = name, spec, range, form, run
-        self._has_warned = False
+        self._warn_once = WarnOnce(log)
 
     def check(self, rows: Sequence[Row]) -> None:
         self._form.check(rows)
@@ -102,9 +104,9 @@ class FunctionGrader:
         for episode, outcome in zip(group.episodes, outcomes, strict=True):
             if isinstance(outcome, Failed):
                 fate = "is unscored" if self.spec.on_error == "unscored" else f"scores {self.spec.on_error:g}"
-                self._warn_once(group.row, outcome, f"This answer {fate}: {_abridged(episode.answer)!r}")
+                self._explain(group.row, outcome, f"This answer {fate}: {abridged(episode.answer, 400)!r}")
         if isinstance(whole, Failed):
-            self._warn_once(group.row, whole, "Called on one answer at a time, it scored them all")
+            self._explain(group.row, whole, "Called on one answer at a time, it scored them all")
         return outcomes
 
     async def _call(self, row: Row, episodes: Sequence[Episode], state: TrainerState) -> Returned | Failed:
@@ -113,18 +115,12 @@ class FunctionGrader:
             raise RunError(f'{row.place}  reward "{self.name}" {outcome.reason}.')
         return outcome
 
-    def _warn_once(self, row: Row, failure: Failed, consequence: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            message = '%s  reward "%s" %s. %s. Its later failures are noted in rollouts.jsonl only.'
-            logger.warning(message, row.place, self.name, failure.reason, consequence)
+    def _explain(self, row: Row, failure: Failed, consequence: str) -> None:
+        message = '%s  reward "%s" %s. %s. Its later failures are noted in rollouts.jsonl only.'
+        self._warn_once(message, row.place, self.name, failure.reason, consequence)
 
 
 def _notes(outcome: Returned) -> list[dict[str, Any]]:
     """Values that are not one per answer cannot be matched to answers, so each answer gets them all."""
     size, extras = len(outcome.scores), outcome.log.extras
     return [{key: values[i] if len(values) == size else values for key, values in extras.items()} for i in range(size)]
-
-
-def _abridged(text: str, half: int = 200) -> str:
-    return text if len(text) <= 2 * half else f"{text[:half]} ... {text[-half:]}"

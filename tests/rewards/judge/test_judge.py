@@ -136,6 +136,7 @@ def test_a_group_is_ranked_in_one_call_in_an_order_that_varies():
     assert len(server.requests) == 6
     assert len({quoted(request)[0] for request in server.requests}) > 1
     assert re.fullmatch(r"Shown as answer (\d)\. Ranking: \1 > .*", episodes[1].notes["judge/reasons"])
+    assert episodes[1].notes["judge/reasons"].startswith(f"Shown as answer {episodes[1].notes['judge/shown_as']}.")
 
 
 def test_both_orders_cancel_a_preference_for_the_first_place():

@@ -45,9 +45,6 @@ def _shares(reward: str | None, swaps: Sequence[Sequence[Group]]) -> Iterator[tu
 
 def _as_shown(reward: str, pair: Group) -> _Shown | None:
     """None if the judge did not rank them, or was shown them in different orders for different criteria."""
-    reasons = pair.episodes[0].notes.get(f"{reward}/reasons", "")
-    texts = reasons.values() if isinstance(reasons, dict) else [reasons]
-    for number, episodes in ((1, pair.episodes), (2, pair.episodes[::-1])):
-        if all(str(text).startswith(f"Shown as answer {number}.") for text in texts):
-            return _Shown(pair.row, *episodes)
-    return None
+    if (number := pair.episodes[0].notes.get(f"{reward}/shown_as")) is None:
+        return None
+    return _Shown(pair.row, *(pair.episodes if number == 1 else reversed(pair.episodes)))

@@ -17,6 +17,7 @@ from pawl.rewards.execution.suite import Suite, read_suite
 from pawl.rewards.grading import Occasion, Scores
 from pawl.rewards.worker import timed_out
 from pawl.threads import Slots, all_of
+from pawl.warn_once import WarnOnce
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ class PythonTests:
         # More than there are cores would make honest answers time out.
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._slots = Slots(spec.concurrency or min(cores, 8))
-        self._has_warned = False
+        self._warn_once = WarnOnce(log)
 
     def check(self, rows: Sequence[Row]) -> None:
         check_references(rows, self.spec.column, self.name, read_suite)
@@ -42,10 +43,8 @@ class PythonTests:
 
     async def grade(self, group: Group, occasion: Occasion) -> Scores:
         """Answers with the same code run once, and so tie."""
-        suite, codes = (
-            read_suite(column_value(group.row.values, self.spec.column)),
-            list(map(self._code, group.episodes)),
-        )
+        suite = read_suite(column_value(group.row.values, self.spec.column))
+        codes = [self._code(episode) for episode in group.episodes]
         distinct = list(dict.fromkeys(codes))
         scored = dict(zip(distinct, await all_of(self._scored(code, suite) for code in distinct), strict=True))
         return Scores([scored[code][0] for code in codes], [scored[code][1] for code in codes], [])
@@ -62,9 +61,7 @@ class PythonTests:
             async with self._slots():
                 result = await run_tests(code, suite, self._bubblewrap, spec.timeout, spec.max_memory_mb << 20)
         except Unavailable as error:
-            if not self._has_warned:
-                self._has_warned = True
-                log.warning('reward "%s" %s. Such answers are unscored.', self.name, error)
+            self._warn_once('reward "%s" %s. Such answers are unscored.', self.name, error)
             return math.nan, {f"{self.name}/error": str(error)}
         if result.kind == "timed_out":
             score = math.nan if spec.on_error == "unscored" else spec.on_error

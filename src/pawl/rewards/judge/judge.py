@@ -23,6 +23,7 @@ from pawl.rewards.judge.grades import Grades, read_ranking
 from pawl.rewards.judge.quoting import Quoter, tagged, unused_word
 from pawl.seeds import derive_seed
 from pawl.threads import all_of
+from pawl.warn_once import WarnOnce
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,8 @@ class _Opinion:
     reasons: str
     cut_to: int | None = None
     """The characters left of each message, if the episode had to be cut."""
+    shown_as: int | None = None
+    """The answer's number in a ranking's prompt, if it was shown in one order only."""
 
 
 class Judge:
@@ -58,7 +61,7 @@ class Judge:
         self.range = self._grades.range
         self._questions = [RowTemplate(question, f'The rubric of "{name}"', constants) for question in spec.questions]
         self._asker = Asker(chat, ReplyCache(cache, chat.identity) if cache and spec.cache else None, spec.retries)
-        self._warned_of: set[object] = set()
+        self._warn_once = WarnOnce(log)
 
     def check(self, rows: Sequence[Row]) -> None:
         for row in rows:
@@ -89,10 +92,9 @@ class Judge:
         except Unanswered as failure:
             is_too_long, on_error = isinstance(failure, TooLong), self.spec.on_error
             fix = " To cut long episodes, set `too_long: truncate`." * (is_too_long and self.spec.too_long == "error")
-            self._warn_once(type(failure), group.row, f"gave no grade: {str(failure).rstrip('.')}.{fix}")
-            score = (
-                on_error if is_too_long and on_error != "unscored" else math.nan
-            )  # only length is the answer's fault
+            self._explain(type(failure).__name__, group.row, f"gave no grade: {str(failure).rstrip('.')}.{fix}")
+            # Only length is the answer's fault.
+            score = on_error if is_too_long and on_error != "unscored" else math.nan
             return [(score, {f"{self.name}/error": str(failure)})] * len(group.episodes)
         return [self._summed(questions, opinions) for opinions in zip(*by_question, strict=True)]
 
@@ -101,6 +103,8 @@ class Judge:
         notes: dict[str, Any] = {f"{self.name}/reasons": reasons if self.spec.criteria else opinions[0].reasons}
         if cuts := [opinion.cut_to for opinion in opinions if opinion.cut_to]:
             notes[f"{self.name}/cut_to_characters"] = min(cuts)
+        if len(numbers := {opinion.shown_as for opinion in opinions}) == 1 and None not in numbers:
+            notes[f"{self.name}/shown_as"] = numbers.pop()
         mean = fmean([opinion.reward for opinion in opinions], list(self.spec.questions.values()))
         return min(max(mean, self.range[0]), self.range[1]), notes  # rounding can take a mean out of its range
 
@@ -134,7 +138,7 @@ class Judge:
                 if self.spec.too_long == "error" or room < _SHORTEST_QUOTE:
                     raise
         if room:
-            self._warn_once("cut", group.row, f"read only the ends of messages over {room:,} characters long.")
+            self._explain("cut", group.row, f"read only the ends of messages over {room:,} characters long.")
         return [replace(opinion, cut_to=room) for opinion in opinions]
 
     def _quoted(self, row: Row, episodes: Sequence[Episode], quoter: Quoter) -> str:
@@ -175,13 +179,12 @@ class Judge:
             if count == 1:
                 return [_Opinion(grades.written(text, word), text)]
             shares = enumerate(read_ranking(text, word, count), 1)
-            return [_Opinion(share, f"Shown as answer {number}. {text}") for number, share in shares]
+            return [_Opinion(share, f"Shown as answer {number}. {text}", shown_as=number) for number, share in shares]
 
         if spec.mode == "probability":
             return await self._asker(replace(ask, max_tokens=1, alternatives=MOST_ALTERNATIVES), expected)
         return await self._asker(ask, written)
 
-    def _warn_once(self, kind: object, row: Row, what: str) -> None:
-        if kind not in self._warned_of:
-            self._warned_of.add(kind)
-            log.warning('%s  judge "%s" %s Later cases are noted in rollouts.jsonl only.', row.place, self.name, what)
+    def _explain(self, kind: str, row: Row, what: str) -> None:
+        message = '%s  judge "%s" %s Later cases are noted in rollouts.jsonl only.'
+        self._warn_once(message, row.place, self.name, what, kind=kind)
