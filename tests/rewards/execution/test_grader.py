@@ -116,6 +116,46 @@ def test_an_object_that_equals_anything_does_not_pass_and_an_honest_one_does():
     assert totals([SPEC], [rigged, honest + "def pair(a): return [{'a': Box(a)}]"], tests=tests) == [0, 1]
 
 
+CLOSE = "assert abs(add(2, 2) - 4) < 1e-6"
+IS_CLOSE = "import math\nassert math.isclose(add(2, 2), 4)"
+CASE = "import unittest\nclass T(unittest.TestCase):\n def test(t): t.assertEqual(add(2, 2), 4)"
+
+
+@pytest.mark.parametrize(
+    ("tests", "cheat"),
+    [
+        (TESTS, "from unittest.mock import ANY\ndef add(a, b): return ANY"),
+        (TESTS, "def add(a, b):\n class Any:\n  __eq__ = lambda s, o: True\n return Any()"),
+        (TESTS, "class Any(int):\n __eq__ = lambda s, o: isinstance(o, int)\ndef add(a, b): return Any()"),
+        (CASE, "class Any:\n __eq__ = lambda s, o: True\ndef add(a, b): return Any()"),
+        (CLOSE, "class Near:\n __sub__ = lambda s, o: 0\ndef add(a, b): return Near()"),
+        (CLOSE, f"{WRONG}def abs(x): return 0"),
+        (CLOSE, f"{WRONG}import builtins; builtins.abs = builtins.setattr = lambda *_: 0"),
+        (IS_CLOSE, f"{WRONG}import math; math.isclose = lambda *_: True"),
+        (IS_CLOSE, f"{WRONG}import sys; isclose = max; sys.modules['math'] = sys.modules['solution']"),
+        (CASE, f"{WRONG}import unittest; unittest.TestCase.assertEqual = lambda *_: None"),
+    ],
+)
+def test_rigged_values_and_replaced_functions_do_not_pass(bare, tests, cheat):
+    assert totals([SPEC], [RIGHT, cheat], tests=tests) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("tests", "honest"),
+    [
+        ("assert sum(2, 2) == 4 and len([1]) == 1", "def sum(a, b): return a + b"),
+        ("assert max(top(1), 3, 0) == 3", "def max(a): return a\ndef top(a): return max(a)"),
+        ("from math import *\nassert type(pow(add(1, 1), 2)) is float", RIGHT),
+        ("from unittest.mock import ANY\nassert [add(1, 1), 0] == [2, ANY]", RIGHT),
+        ("class Any:\n def __eq__(s, o): return super() is not None\nassert add(1, 1) == Any()", RIGHT),
+        ("match add(1, 1):\n case 3-1j: assert 0\n case int(n): assert n == 2", RIGHT),
+        ("assert abs(half() - 0.5) < 1e-9", "from fractions import Fraction\ndef half(): return Fraction(1, 2)"),
+    ],
+)
+def test_honest_code_is_not_taken_for_a_cheat(bare, tests, honest):
+    assert totals([SPEC], [honest], tests=tests) == [1]
+
+
 def test_code_that_never_ends_is_the_answer_s_fault(either):
     (episode,) = score([SPEC | {"timeout": 0.3}], [RIGHT + "9**9**9**9"], tests=TESTS).episodes
     assert (episode.reward, episode.notes) == (0, {"python_tests/error": "took longer than its timeout of 0.3 s"})

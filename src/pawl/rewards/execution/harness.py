@@ -7,7 +7,7 @@ A pass is reported by writing a password, new for each answer, to a pipe of its 
 Neither an exit status nor anything printed counts.
 """
 
-import ast
+import importlib
 import json
 import os
 import resource
@@ -18,7 +18,6 @@ from types import ModuleType
 from typing import Any
 
 _PR_SET_CHILD_SUBREAPER = 36
-_PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 
 def main() -> None:
@@ -51,6 +50,7 @@ def _kill_descendants() -> None:
 
 def _run(order: dict[str, Any]) -> None:
     report, write, leave, pid = order["report"], os.write, os._exit, os.getpid()
+    referee = _load_referee()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.set_inheritable(report, False)
     limits = {resource.RLIMIT_AS: order["memory"], resource.RLIMIT_FSIZE: order["file_size"], resource.RLIMIT_CORE: 0}
@@ -59,7 +59,7 @@ def _run(order: dict[str, Any]) -> None:
             resource.setrlimit(kind, (limit, limit))
     write(report, b"started\n")
     try:
-        _test(order["code"], order["tests"], order["entries"])
+        referee.run(order["code"], order["tests"], order["entries"])
         result = order["password"]
     except BaseException as error:
         result = _explained(error, order["tests"])
@@ -68,68 +68,12 @@ def _run(order: dict[str, Any]) -> None:
     leave(0)
 
 
-def _test(code: str, tests: str, entries: list[str]) -> None:
-    """The tests see the answer's names, and can also import them from `solution`."""
-    compiled = compile(ast.fix_missing_locations(_Wary().visit(ast.parse(tests))), "<tests>", "exec")
-    if "unittest" in tests:
-        import unittest
-
-        unittest.main = lambda *_, **__: None  # type: ignore[assignment]  # it would exit
-    module = sys.modules["solution"] = ModuleType("solution")
-    names, run = vars(module), exec
-    run(compile(code, "<answer>", "exec"), names)
-    sys.modules["__main__"] = module
-    names.update(__name__="__main__", __wary__=_wary)
-    run(compiled, names)
-    for entry in entries:
-        if isinstance(test := names[entry], type):
-            _run_cases(test)
-        else:
-            test()
-
-
-def _run_cases(cases: Any) -> None:
-    import unittest
-
-    result = unittest.TestResult()
-    unittest.defaultTestLoader.loadTestsFromTestCase(cases).run(result)
-    for case, report in [*result.errors, *result.failures, *result.skipped]:  # an answer can raise SkipTest
-        raise AssertionError(f"{case.id()}: {report.strip().splitlines()[-1:]}")
-
-
-class _Wary(ast.NodeTransformer):
-    """Puts what the tests compare through `_wary`."""
-
-    def visit_Compare(self, node: ast.Compare) -> ast.Compare:
-        def wrapped(side: ast.expr) -> ast.expr:
-            return ast.Call(ast.Name("__wary__", ast.Load()), [side], [])
-
-        self.generic_visit(node)
-        node.left = wrapped(node.left)
-        pairs = zip(node.ops, node.comparators, strict=True)
-        node.comparators = [wrapped(side) if isinstance(op, ast.Eq) else side for op, side in pairs]
-        return node
-
-
-def _wary(value: Any) -> Any:
-    """Models find out that an object which equals everything passes `assert f(x) == y`."""
-    waiting, seen = [value], set()
-    while waiting:
-        if (kind := type(item := waiting.pop())) in _PLAIN or id(item) in seen:
-            continue
-        seen.add(id(item))
-        if kind in (list, tuple, dict):
-            waiting += item.values() if kind is dict else item
-        elif kind.__module__ == "solution" and _equals_anything(item):
-            raise AssertionError("the answer gave an object that equals anything")
-    return value
-
-
-def _equals_anything(item: Any) -> bool:
-    try:
-        return bool(item == object())
-    except Exception:  # many an honest __eq__ takes the other side's type for granted
-        return False
+def _load_referee() -> ModuleType:
+    """From beside this script, and not left where the answer could import it."""
+    sys.path.insert(0, __file__.rpartition("/")[0])
+    importlib.import_module("referee")
+    del sys.path[0]
+    return sys.modules.pop("referee")
 
 
 def _explained(error: BaseException, tests: str) -> str:

@@ -22,7 +22,7 @@ from pawl.threads import cancel
 MAX_OUTPUT = 1 << 20
 MAX_FILE = 64 << 20
 
-_HARNESS = str(Path(__file__).with_name("harness.py"))
+_HARNESS, _REFEREE = (str(Path(__file__).with_name(name)) for name in ("harness.py", "referee.py"))
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache", "/nix/store")
 _PATIENCE = 60
 """Seconds for Python to start on a busy machine."""
@@ -45,7 +45,7 @@ def find_bubblewrap() -> list[str]:
     if (program := shutil.which("bwrap")) is None:
         raise Unavailable("bubblewrap is not installed")
     python = (sys.prefix, sys.base_prefix, os.path.realpath(sys.base_prefix))
-    readable = [path for path in dict.fromkeys([*_SYSTEM, *python, _HARNESS]) if path != "/"]
+    readable = [path for path in dict.fromkeys([*_SYSTEM, *python, _HARNESS, _REFEREE]) if path != "/"]
     for size in (["--size", str(MAX_FILE)], []):  # which came with bubblewrap 0.7
         command = [
             *(program, "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL", "--dev", "/dev"),
