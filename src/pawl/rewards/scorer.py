@@ -18,7 +18,7 @@ from pawl.rewards.ranges import score_range, total_range
 from pawl.rewards.routing import applies
 from pawl.threads import all_of
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class Scorer:
@@ -90,7 +90,8 @@ class Scorer:
         if not self.graders:
             return "no reward is set. Add one under `rewards`, such as {use: exact_match}."
         columns = dict.fromkeys(column for grader in self.graders for column in grader.spec.when)
-        facts = ", ".join(f"{c} is {row.values[c]!r}" if c in row.values else f"{c} is missing" for c in columns)
+        found = {name: find_column(row.values, name) for name in columns}
+        facts = ", ".join(f"{name} is {repr(row.values[key]) if key else 'missing'}" for name, key in found.items())
         return f"no reward applies to this row, where {facts}. Add a reward for it, or widen a `when`."
 
 
@@ -101,7 +102,7 @@ def _report_idle(grader: Grader, columns: dict[str, None]) -> None:
             raise InputError(
                 f'The `when` of reward "{grader.name}" names the column "{column}", which no row has.{hint}'
             )
-    logger.warning('reward "%s" applies to none of the rows: none has %s.', grader.name, grader.spec.when)
+    log.warning('reward "%s" applies to none of the rows: none has %s.', grader.name, grader.spec.when)
 
 
 def _waves(graders: Sequence[Grader]) -> Iterator[Sequence[Grader]]:

@@ -110,3 +110,7 @@ def test_junk_that_makes_a_reward_raise_is_reported_as_escaping_it():
     assert (finding.level, finding.check) == ("warning", "unscored")
     assert "empty" in finding.message and "IndexError" in finding.message
     assert audited([{"use": first_word, "on_error": 0}]).findings == []
+
+
+def test_a_reference_is_found_whatever_the_case_of_its_column():
+    assert found(audited([{"use": "contains"}], all_wrong, column="Answer"), "fault") == [("junk", "contains")]

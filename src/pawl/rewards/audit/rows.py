@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pawl.config.rewards import FunctionReward
 from pawl.config.verifiers import PythonTestsReward
 from pawl.data.prompts import PROMPT_COLUMNS
-from pawl.data.records import find_column, plain_name
+from pawl.data.records import column_value, find_column, plain_name
 from pawl.episode import Row
 from pawl.rewards.scorer import Scorer
 
@@ -27,12 +27,12 @@ class RowType:
 def by_type(rows: Sequence[Row], scorer: Scorer, by: str | None) -> list[RowType]:
     """By task and routing; failing those, by the column `by` or `type`, if it has few values and is not the answer."""
     routing = list(dict.fromkeys(column for grader in scorer.graders for column in grader.spec.when))
-    names = [_joined(row.task, *map(row.values.get, routing)) for row in rows]
+    names = [_joined(row.task, *(column_value(row.values, column) for column in routing)) for row in rows]
     if len(set(names)) > _MOST_TYPES:
         names = [_joined(row.task, *(grader.name for grader in scorer.graders_for(row))) for row in rows]
     answers = map(plain_name, _declared_answers(scorer, rows[0]) or _USUAL_ANSWERS)
     if len(set(names)) == 1 and plain_name(column := by or "type") not in answers:
-        values = [_joined(row.values.get(find_column(row.values, column) or column)) for row in rows]
+        values = [_joined(column_value(row.values, column)) for row in rows]
         names = values if len(set(values)) <= _MOST_TYPES else names
     sorted_rows: dict[str, list[Row]] = {}
     for name, row in zip(names, rows, strict=True):
@@ -59,7 +59,8 @@ def answer_columns(row: Row, scorer: Scorer, in_prompt: Collection[str]) -> list
 
 def _declared_answers(scorer: Scorer, row: Row) -> list[str]:
     specs = (grader.spec for grader in scorer.graders_for(row) if not isinstance(grader.spec, PythonTestsReward))
-    return [column for spec in specs if (column := getattr(spec, "reference_column", None))]
+    names = [name for spec in specs if (name := getattr(spec, "reference_column", None))]
+    return [find_column(row.values, name) or name for name in names]
 
 
 def _joined(*values: object) -> str:
