@@ -18,9 +18,12 @@ from pawl.errors import InputError
 
 def read_parquet(path: Path) -> list[Record]:
     parquet = _from_extra("pyarrow.parquet", str(path))
+    from pawl.data.parquet_size import refuse_a_bomb  # it needs the extra too
+
     try:
+        refuse_a_bomb(path)
         rows = parquet.ParquetFile(path).read().to_pylist()
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, OverflowError, NotImplementedError) as error:
         raise InputError(f"This cannot be read as a Parquet file: {error}", str(path)) from None
     return columnar_records(rows, path.name)
 
