@@ -126,3 +126,12 @@ def test_mismatched_input_is_refused():
         Metric("accuracy", [1], [1, 0])
     with pytest.raises(ValueError, match="different name"):
         decide([metric(1, 0), metric(1, 0)])
+
+
+@pytest.mark.parametrize("after", [0.3, 0.1 + 0.2])
+@pytest.mark.parametrize("min_gain", [0, 0.01])
+def test_equal_scores_without_a_range_do_not_give_certain_bounds(after, min_gain):
+    verdict = decide([Metric("flat", [0.3] * 40, [after] * 40)], min_gain=min_gain)
+    result = verdict.metrics["flat"]
+    assert (verdict.verdict, verdict.approximate) == ("inconclusive", True)
+    assert (result.low, result.high) == pytest.approx((-0.072, 0.072), abs=0.01)  # 1 - 0.05 ** (1 / 40)

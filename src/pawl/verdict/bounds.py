@@ -52,13 +52,15 @@ def estimate(scores: Sequence[float], range: Range | None, alpha: float = 0.05) 
 def span(scores: Floats, stated: Range | None) -> tuple[Range, bool]:
     """The range to pad with, and whether it had to be guessed from the scores."""
     if not scores.size:
-        return stated or (0.0, 1.0), stated is None
+        return (stated, False) if stated and stated[0] < stated[1] else ((0.0, 1.0), True)
     least, most = float(scores.min()), float(scores.max())
-    if stated is None:
-        return (least, most), True
-    worst, best = stated
+    worst, best = stated or (least, most)
+    if math.isclose(min(worst, least), max(best, most), rel_tol=1e-9, abs_tol=1e-12):
+        # Scores that are all the same say nothing of the range, and no width would claim certainty.
+        return (min(least, 0.0), max(most, 1.0)), True
     rounding = 1e-9 * (best - worst)  # a weighted sum of rewards can overshoot its range by this much
-    return (min(worst, least), max(best, most)), least < worst - rounding or most > best + rounding
+    is_guessed = stated is None or least < worst - rounding or most > best + rounding
+    return (min(worst, least), max(best, most)), is_guessed
 
 
 def least_rate(hits: int, misses: int, alpha: float) -> float:

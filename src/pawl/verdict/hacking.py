@@ -35,7 +35,7 @@ def disagreements(training: Training, metric: Metric) -> tuple[Disagreement, ...
         return ()
     paid, earned = training.reward.pairs(), metric.pairs()
     reward_gain, metric_gain = paid.differences, earned.differences
-    gap = reward_gain / (paid.width or 1) - metric_gain / (earned.width or 1)
+    gap = reward_gain / paid.width - metric_gain / earned.width
     rows = np.flatnonzero((reward_gain >= 0) & (metric_gain <= 0) & (gap > 0)).tolist()
     shown = [(row, training.exchanges[row]) for row in sorted(rows, key=lambda row: -gap[row])[:ROWS_SHOWN]]
     return tuple(

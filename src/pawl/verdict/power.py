@@ -44,7 +44,7 @@ def rows_needed(pairs: Pairs, alpha: float = 0.05, min_gain: float = 0.0) -> tup
     true gain, supposing that it does exceed `min_gain`. A normal approximation is enough for advice this rough.
     """
     differences = np.append(pairs.scored.differences, [-pairs.width] * pairs.half_scored)
-    if not differences.size or not pairs.width or (margin := differences.mean() - min_gain) <= 1e-9 * pairs.width:
+    if not differences.size or (margin := differences.mean() - min_gain) <= 1e-9 * pairs.width:
         return None
     variance, pad = differences.var(), pairs.width
     error = math.sqrt(differences.size * variance + pad**2) / differences.size
