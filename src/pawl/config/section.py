@@ -1,16 +1,12 @@
 """What every group of settings has in common."""
 
-import json
 import re
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ConfigDict
 
-_CREDENTIAL = re.compile(
-    r'"((?:\w*[_-])?(?:api[_-]?key|secret_key|password|authorization|(?:auth|access|api|bearer|hf)_token)|token)": "',
-    re.I,
-)
+from pawl.config.credentials import credential_in
 
 
 class Section(BaseModel):
@@ -42,8 +38,8 @@ def _variable(name: str) -> str:
 
 
 def _no_credentials(options: dict[str, Any]) -> dict[str, Any]:
-    if found := _CREDENTIAL.search(json.dumps(options, default=str, skipkeys=True)):
-        raise ValueError(f'is saved with the run, so it must not hold "{found[1]}". Take that from the environment.')
+    if name := credential_in(options):
+        raise ValueError(f'is saved with the run, so it must not hold "{name}". Take that from the environment.')
     return options
 
 

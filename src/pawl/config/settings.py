@@ -18,6 +18,7 @@ from pydantic import (
     field_validator,
 )
 
+from pawl.config.credentials import credential_in, may_be_credential
 from pawl.config.envs import EnvConfig, SingleEnv
 from pawl.config.guards import GuardsConfig
 from pawl.config.rewards import RewardConfig
@@ -28,7 +29,6 @@ LossType = Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo"]
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
-_SECRET_KEY = re.compile(r'"((\w*(auth|access|api|hf|hub)_)?token|(\w*[_-])?(api_?key|key|secret|password))": "', re.I)
 
 
 class ModelConfig(Section):
@@ -67,10 +67,10 @@ class ModelConfig(Section):
     @classmethod
     def _fit_to_save(cls, kwargs: dict[str, Any]) -> dict[str, Any]:
         try:
-            saved = json.dumps(kwargs)
+            json.dumps(kwargs)
         except TypeError as error:
             raise ValueError(f"is saved with the run, so it must hold only plain values ({error}).") from None
-        if _SECRET_KEY.search(saved):
+        if credential_in(kwargs, may_be_credential):
             raise ValueError("is saved with the run, so it must not hold a token or key. Set HF_TOKEN instead.")
         # YAML 1.2 reads `no` as text, and as text it would switch `trust_remote_code` on.
         return {name: _SWITCHES.get(str(value).lower(), value) for name, value in kwargs.items()}

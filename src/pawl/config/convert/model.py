@@ -3,6 +3,7 @@
 import re
 
 from pawl.config.convert.ledger import Ledger
+from pawl.config.credentials import may_be_credential
 from pawl.config.hints import to_fill_in
 
 _DTYPES = {
@@ -13,7 +14,6 @@ _DTYPES = {
 _OWN_NAMES = {"torch_dtype": "dtype", "dtype": "dtype", "revision": "model_revision"}
 _OWN_NAMES |= {name: name for name in ("trust_remote_code", "load_in_4bit", "load_in_8bit")}
 _NOT_PASSED_ON = re.compile("attn_implementation|device_map|use_cache|disable_dropout|quantization_config")
-_SECRET = re.compile(r"(\w*(auth|access|api|hf|hub)_)?token|\w*(key|secret|password)", re.IGNORECASE)
 
 
 def carry_model(ledger: Ledger, kwargs: tuple[str, ...] = ("model_init_kwargs",)) -> None:
@@ -25,7 +25,7 @@ def carry_model(ledger: Ledger, kwargs: tuple[str, ...] = ("model_init_kwargs",)
         for option, value in ledger.mapping(holder).items():
             if option in _OWN_NAMES:
                 ledger.call(_OWN_NAMES[option], f"{holder}.{option}")
-            elif _SECRET.fullmatch(str(option)):
+            elif may_be_credential(str(option)):
                 ledger.leave("Secrets are not written into a config. Set HF_TOKEN.", f"{holder}.{option}")
             elif not _NOT_PASSED_ON.fullmatch(str(option)):
                 passed[option] = value
