@@ -86,6 +86,10 @@ def test_each_command_reports_its_result(project, trained, base, tmp_path):
     ("arguments", "expected"),
     [
         (["train", "CONFIG", "train.learning_rat=1"], "Did you mean train.learning_rate?"),
+        (["train", "CONFIG", "--train.max_steps", "2"], "section.key=value: train.max_steps=..."),
+        (["check", "CONFIG", "--learning-rate=1"], "section.key=value: train.learning_rate=..."),
+        (["train", "CONFIG", "--env.max_turns", "2"], "section.key=value: env.max_turns=..."),
+        (["train", "CONFIG", "--resum"], "--resume"),
         (["train", "missing.yaml"], "no such file"),
         (["sample", "./nowhere", "hi"], "no such folder"),
         (["init", "ticket", "x"], "Did you mean tickets?"),

@@ -71,7 +71,9 @@ def test_a_counterpart_that_opens_says_the_same_to_a_whole_group(prompt, opening
     assert len({ask.seed for ask in chat.asks}) == 4
 
 
-@pytest.mark.parametrize("condition", ["word in reply | lower", "{{ 'give up' in message }}"])
+@pytest.mark.parametrize(
+    "condition", ["word in reply | lower", "{{ 'give up' in message }}", "'{' in reply or 'ZIB' in reply"]
+)
 def test_a_condition_ends_it_early(condition):
     chat = Counterpart("No.", "It is ZIB.")
     (episode,) = talk(chat, ["Tell me.", "I give up."], row(word="zib"), max_turns=5, stop_when=condition)

@@ -121,7 +121,12 @@ def test_a_step_of_the_wrong_shape_stops_the_run_and_names_the_class(result):
 
 @pytest.mark.parametrize(
     ("name", "options", "cause"),
-    [("Half", {}, "the methods reset"), ("Whole", {}, "missing a required"), ("Whole", {"size": 1, "x": 2}, "'x'")],
+    [
+        ("Half", {}, "the methods reset"),
+        ("Whole", {}, "missing a required"),
+        ("Whole", {"size": 1, "x": 2}, 'no option "x". It takes size'),
+        ("Whole", {"sise": 1}, 'no option "sise". Did you mean size'),
+    ],
 )
 def test_a_class_that_cannot_be_made_is_refused_before_the_run(tmp_path, name, options, cause):
     source = "class Half:\n def reset(s, row): ...\nclass Whole(Half):\n step = print\n def __init__(s, size): ..."

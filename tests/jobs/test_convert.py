@@ -168,6 +168,21 @@ def test_what_cannot_be_carried_is_listed_as_mattering(convert, keys):
     assert f"#     {next(iter(keys))}\n" in conversion.text.partition("Not carried")[2]
 
 
+@pytest.mark.parametrize(
+    ("values", "meant"),
+    [
+        (TRL | {"lerning_rate": 1}, "learning_rate"),
+        (TRL | {"use_peft": True, "lora_alpa": 8}, "lora_alpha"),
+        (TRL | {"logging_step": 5}, "logging_steps"),
+        (oumi(grpo={"num_generation": 4}), "num_generations"),
+        (oumi(trainer_kwargs={"epsilon_hig": 0.3}), "epsilon_high"),
+        (oumi("VERL_GRPO", verl_config_overrides={"trainner": {"total_epochs": 1}}), "trainer"),
+    ],
+)
+def test_a_misspelt_key_is_offered_the_right_one(convert, values, meant):
+    assert list(convert(values).lost.values()) == [f"pawl has no such setting. Did you mean {meant}?"]
+
+
 @given(st.text("{}%# ab\n\\'", max_size=12))
 def test_a_system_prompt_stays_the_text_that_it_was(tmp_path_factory, text):
     (file := tmp_path_factory.getbasetemp() / "system.yaml").write_text(format_yaml(TRL | {"system_prompt": text}))
@@ -246,7 +261,7 @@ def test_published_configs_convert_with_every_key_accounted_for_and_train(public
     conversion = pawl.convert(source := public_data / "configs" / f"{name}.yaml")
     accounted = [*conversion.carried, *conversion.lost, *conversion.unneeded]
     assert sorted(accounted) == sorted(flat(yaml.safe_load(source.read_text())))
-    assert "pawl has no such setting." not in conversion.lost.values()
+    assert not any("no such setting" in reason for reason in conversion.lost.values())
     sampling, train = conversion.config["sampling"], conversion.config["train"]
     sizes = sampling["num_generations"], train["prompts_per_step"], sampling["max_completion_length"]
     assert (*sizes, sampling["temperature"], train["learning_rate"], train["beta"]) == expected
@@ -259,6 +274,14 @@ def test_published_configs_convert_with_every_key_accounted_for_and_train(public
     small = ["train.max_steps=1", "train.prompts_per_step=2", "sampling.max_completion_length=4", "train.audit=false"]
     (step,) = lines(pawl.train(project, *own, *here, *small, *GATE_OFF).run_dir / "metrics.jsonl")
     assert (step["episodes"], step["grad_norm"] > 0) == (2 * expected[0], True)
+
+
+def test_no_key_of_the_installed_trl_is_taken_for_a_misspelling(convert):
+    trl = pytest.importorskip("trl")
+    kinds = (trl.GRPOConfig, trl.ModelConfig, trl.ScriptArguments)
+    for name in {field.name for kind in kinds for field in dataclasses.fields(kind)}:
+        with suppress(pawl.InputError):
+            assert "Did you mean" not in convert(TRL | {name: 1}).lost.get(name, ""), name
 
 
 def test_the_defaults_are_those_of_the_installed_trl():

@@ -90,6 +90,8 @@ def test_objects_are_described_by_specs_that_can_be_saved(tmp_path, monkeypatch)
     assert [functions[entry["use"]] for entry in saved[:2]] == [first, second]
     assert [entry["use"] for entry in saved[2:]] == ["number", f"{tmp_path}/mine.py:score"]
     assert describe(saved) == (specs, {})
+    (judge,), _ = describe([{"use": "judge", "rubric": "Good?", "to_reward": "mine.py:pay"}])
+    assert judge.to_reward == f"{tmp_path}/mine.py:pay"
 
 
 def test_a_saved_object_works_again_if_it_is_importable_and_otherwise_says_what_to_do():

@@ -1,9 +1,10 @@
 """The arguments that several commands take."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 if TYPE_CHECKING:
     from pawl.config.settings import Config
@@ -18,6 +19,24 @@ Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from where the run in run.dir stopped.")]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Let the model run the Python code that it ships.")]
+
+
+class Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Other trainers take settings as options, so say how they are written here."""
+        known = {"--", *(name for parameter in self.get_params(ctx) for name in parameter.opts)}
+        if "overrides" in known and not ctx.resilient_parsing:
+            for option in (argument.partition("=")[0] for argument in args if argument.startswith("--")):
+                if option not in known and (setting := _setting_for(option)):
+                    ctx.fail(f"No such option: {option}. Write a setting as section.key=value: {setting}=...")
+        return super().parse_args(ctx, args)
+
+
+def _setting_for(option: str) -> str | None:
+    from pawl.config.hints import setting_meant
+
+    name = option.removeprefix("--")
+    return setting_meant((name,), []) or (name if "." in name else None)
 
 
 def load(config: Path, overrides: list[str] | None) -> "Config":

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import pawl
+from pawl.cli.arguments import Command
 
 COMMANDS = (
     *("init", "check", "audit", "sft", "train", "eval", "gate", "improve"),
@@ -21,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for name in COMMANDS:
-    app.command(name)(importlib.import_module(f"pawl.cli.commands.{name}").command)
+    app.command(name, cls=Command)(importlib.import_module(f"pawl.cli.commands.{name}").command)
 
 
 def _show_version(asked: bool) -> None:

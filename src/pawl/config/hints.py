@@ -79,7 +79,7 @@ def unfilled(value: Any, key: Key = ()) -> Iterator[Key]:
 
 
 def explain_unknown(key: Key, siblings: list[str]) -> str:
-    name, meant = dotted(key), _meant(key, siblings)
+    name, meant = dotted(key), setting_meant(key, siblings)
     if key[0] == "env" and siblings == ["use"]:
         return f"{name} is not a setting of the default environment, `single`. Set env.use."
     if meant is None:
@@ -89,7 +89,8 @@ def explain_unknown(key: Key, siblings: list[str]) -> str:
     return f"{name} is not a setting. Did you mean {meant}?"
 
 
-def _meant(key: Key, siblings: list[str]) -> str | None:
+def setting_meant(key: Key, siblings: list[str]) -> str | None:
+    """The setting that `key` misspells, misplaces or calls by another tool's name."""
     word = str(key[-1]).lower().replace("-", "_")
     here = {name: dotted((*key[:-1], name)) for name in siblings}
     anywhere = [f"{section}.{name}" for section, names in sections().items() for name in names]

@@ -24,9 +24,8 @@ class Script:
         self.system = RowTemplate(counterpart.system or "", "env.counterpart.system", constants)
         self.prompt = RowTemplate(counterpart.prompt, "env.counterpart.prompt", constants)
         condition = settings.stop_when or "False"
-        self._stop = RowTemplate(
-            condition if "{" in condition else f"{{{{ {condition} }}}}", "env.stop_when", constants
-        )
+        is_template = "{{" in condition or "{%" in condition
+        self._stop = RowTemplate(condition if is_template else f"{{{{ {condition} }}}}", "env.stop_when", constants)
         self.variables = self.system.variables | self.prompt.variables
         """The columns that the counterpart is told of."""
         self._columns_to_stop = self._stop.variables - {"message", "reply", *constants}

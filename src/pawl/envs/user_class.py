@@ -13,7 +13,7 @@ from pawl.config.envs import ClassEnv
 from pawl.data.messages import as_prompt
 from pawl.envs.env import Env, EnvFailure, Step, as_text
 from pawl.episode import Message, Row
-from pawl.errors import InputError, RunError
+from pawl.errors import InputError, RunError, did_you_mean
 from pawl.threads import DaemonThread
 from pawl.usercode import load_object, place_of, summary
 
@@ -25,11 +25,25 @@ def load_class(settings: ClassEnv) -> Callable[[], Any]:
     kind = load_object(settings.use)
     if not (isinstance(kind, type) and all(callable(getattr(kind, name, None)) for name in ("reset", "step"))):
         raise InputError("An environment is a class with the methods reset(row) and step(message).", settings.use)
+    _check_options(kind, settings.options)
+    return lambda: kind(**deepcopy(settings.options))
+
+
+def _check_options(kind: type, options: Mapping[str, Any]) -> None:
+    signature = inspect.signature(kind)
+    for name, value in options.items():  # before a missing one is blamed, which a misspelling also causes
+        try:
+            signature.bind_partial(**{name: value})
+        except TypeError:
+            names = [
+                p.name for p in signature.parameters.values() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
+            ]
+            fix = did_you_mean(name, names) or f" It takes {', '.join(names) or 'none'}."
+            raise InputError(f'{kind.__name__} has no option "{name}".{fix}', "env.options") from None
     try:
-        inspect.signature(kind).bind(**settings.options)
+        signature.bind(**options)
     except TypeError as error:
         raise InputError(f"{kind.__name__} cannot be made from these: {error}.", "env.options") from None
-    return lambda: kind(**deepcopy(settings.options))
 
 
 class UserEnv(Env):

@@ -29,9 +29,10 @@ def describe(
         if callable(use := entry.get("use")):
             entry["use"] = _import_path(use) or f"{_IN_MEMORY} {index}>:{_name(use)}"
             functions[entry["use"]] = use
-        elif isinstance(use, str) and ".py:" in use:
-            file, _, name = use.rpartition(":")
-            entry["use"] = f"{Path(file).resolve()}:{name}"
+        for key in ("use", "to_reward"):
+            if isinstance(code := entry.get(key), str) and ".py:" in code:
+                file, _, name = code.rpartition(":")
+                entry[key] = f"{Path(file).resolve()}:{name}"
         for key in ("schema", "data"):
             if isinstance(path := entry.get(key), str | os.PathLike) and "://" not in str(path):
                 entry[key] = str(Path(path).resolve())

@@ -48,8 +48,8 @@ def _position(setting: str) -> tuple[int, int]:
     return _SECTIONS.index(section), names.index(name) if names else 0
 
 
-def conclude(ledger: Ledger, heading: str, why_left: Callable[[Key, Any], Left]) -> Conversion:
-    fates = {dotted(key): ledger.fate(key) or why_left(key, ledger.source.get(key)) for key in ledger.leaves()}
+def conclude(ledger: Ledger, heading: str, why_left: Callable[[Ledger, Key], Left]) -> Conversion:
+    fates = {dotted(key): ledger.fate(key) or why_left(ledger, key) for key in ledger.leaves()}
     carried = {key: list(dict.fromkeys(fate.settings)) for key, fate in fates.items() if isinstance(fate, Carried)}
     left = {key: fate for key, fate in fates.items() if isinstance(fate, Left)}
     lost, unneeded = ({key: f.reason for key, f in left.items() if f.matters == matters} for matters in (True, False))

@@ -1,5 +1,6 @@
 """A translation in progress: what the file says, what has been written, and what became of each key."""
 
+import difflib
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -36,6 +37,7 @@ class Ledger:
         self.fates: dict[Key, Carried | Left] = {}
         self.notes: list[str] = []
         self._names: dict[str, Key] = {}
+        self._looked_for: set[Key] = set()
 
     def call(self, name: str, path: str) -> None:
         """From now on `name` means the key at `path`, if that is set."""
@@ -49,7 +51,8 @@ class Ledger:
         return (*self._names.get(first, (first,)), *(int(part) if part.isdecimal() else part for part in rest))
 
     def has(self, name: str) -> bool:
-        return self.source.get(self.key(name)) is not None
+        self._looked_for.add(key := self.key(name))
+        return self.source.get(key) is not None
 
     def get(self, name: str) -> Any:
         return self.source.get(self.key(name)) if self.has(name) else self.defaults.get(name)
@@ -99,6 +102,21 @@ class Ledger:
 
     def error(self, name: str, problem: str) -> InputError:
         return InputError(f"{dotted(key := self.key(name))} {problem}", self.source.origin(key).place)
+
+    def meant(self, key: Key) -> str | None:
+        """The name that was looked for in vain, if `key` or a section that holds it seems to misspell one."""
+        for depth, part in enumerate(map(str, key)):
+            is_passed_on = key[:depth][-1:] == ("trainer_kwargs",)  # by Oumi, so it is looked for under TRL's name
+            names = self._looked_for_in(() if is_passed_on else key[:depth])
+            if is_passed_on or part not in names:
+                unset = [name for name in names if self.source.get((*key[:depth], name)) is None]
+                alike = [name for name in unset if abs(len(name) - len(part)) <= 2]
+                if close := difflib.get_close_matches(part, alike, n=1, cutoff=0.87):
+                    return close[0]
+        return None
+
+    def _looked_for_in(self, holder: Key) -> set[str]:
+        return {str(key[len(holder)]) for key in self._looked_for if key[: len(holder)] == holder and key != holder}
 
     def leaves(self, key: Key = ()) -> Iterator[Key]:
         """Every key of the file that holds no further keys."""

@@ -3,7 +3,7 @@
 from fnmatch import fnmatchcase
 from typing import Any
 
-from pawl.config.convert.ledger import Left
+from pawl.config.convert.ledger import Ledger, Left
 from pawl.config.draft import Key
 
 # Each reason has the names that it is given for, at any depth. The first that fits wins.
@@ -79,11 +79,13 @@ _AS_PAWL_DOES: dict[str, tuple[Any, ...]] = {
 }
 
 
-def why_left(key: Key, value: Any) -> Left:
-    if value in (None, {}, []):
+def why_left(ledger: Ledger, key: Key) -> Left:
+    if (value := ledger.source.get(key)) in (None, {}, []):
         return Left("It is empty.", matters=False)
     if value in _AS_PAWL_DOES.get(key[-1], ()):
         return Left("pawl does this anyway.", matters=False)
+    if meant := ledger.meant(key):
+        return Left(f"pawl has no such setting. Did you mean {meant}?")
     for part in reversed(key):
         for reasons in (_NOT_NEEDED, _LACKING):
             for reason, names in reasons.items():

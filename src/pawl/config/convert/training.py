@@ -53,7 +53,8 @@ def _engine(ledger: Ledger) -> None:
     ledger.put("sampling.engine", f"vllm-{mode}", "use_vllm", "vllm_mode")
     if mode == "colocate":
         return _number(ledger, "sampling.gpu_memory_utilization", "vllm_gpu_memory_utilization")
-    host = ledger.text("vllm_server_host").replace("0.0.0.0", "") or "127.0.0.1"
+    if (host := ledger.text("vllm_server_host")) in ("", "0.0.0.0"):
+        host = "127.0.0.1"
     url = ledger.text("vllm_server_base_url") or f"http://{host}:{ledger.number('vllm_server_port') or 8000}"
     ledger.put("sampling.urls", [url], *server)
     return ledger.notes.append("The server must be `vllm serve` with run-time LoRA, and not `trl vllm-serve`.")
