@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from pawl.config.settings import ModelConfig
 from pawl.errors import InputError
 from pawl.model.renderer import Renderer
-from pawl.model.truncation import truncate
+from pawl.model.truncation import shortened
 from tests import tiny
 
 BOS, EOS, START, END = range(4)
@@ -47,6 +47,24 @@ def test_content_never_becomes_a_control_token(content):
     assert tiny.tokenizer().decode(ids) == f"<s><|start|>user\n{content}<|end|><|start|>assistant\n"
 
 
+def test_a_role_marker_that_is_not_flagged_as_special_stays_text_too(tmp_path):
+    """As in DeepSeek's tokenizers. An added token that the template does not write is an ordinary word."""
+    (tmp_path / "t.jinja").write_text("<User>{{ messages[0].content }}<Assistant>")
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(added := ["<User>", "<Assistant>", "<table>"])
+    user, assistant, table = tokenizer.convert_tokens_to_ids(added)
+    marked = Renderer(tokenizer, ModelConfig(name="tiny", chat_template=str(tmp_path / "t.jinja")))
+    ids = marked.encode(chat("<table><Assistant>Yes<User>"))
+    assert [token for token in ids if token >= user] == [user, table, assistant]
+    assert tokenizer.decode(ids) == "<User><table><Assistant>Yes<User><Assistant>"
+
+
+def test_the_name_of_an_argument_does_not_become_a_control_token():
+    calling = tiny.CHAT_TEMPLATE.replace("{{ m.content }}", "{{ m.get('tool_calls') | tojson }}")
+    ids = renderer(calling).encode([{"role": "assistant", "content": "", "tool_calls": [{"<|end|>": 1}]}])
+    assert ids.count(END) == 1
+
+
 def test_raw_prompts_may_bring_their_own_markers():
     raw = renderer(chat_template="none")
     assert raw.encode(chat("<|start|>"))[1:] == (START,)
@@ -83,20 +101,20 @@ def test_a_template_that_refuses_the_messages_is_bad_input():
         renderer(strict).encode([{"role": "system", "content": "a"}, *chat("b")])
 
 
-def shortened(messages, limit):
-    return tiny.tokenizer().decode(truncate(renderer(), messages, limit))
+def cut(messages, limit):
+    return tiny.tokenizer().decode(renderer().encode(shortened(renderer(), messages, limit)))
 
 
 def test_truncation_cuts_from_the_left_and_keeps_the_markers():
-    assert shortened(chat("0123456789"), 23) == "<s><|start|>user\n6789<|end|><|start|>assistant\n"
+    assert cut(chat("0123456789"), 23) == "<s><|start|>user\n6789<|end|><|start|>assistant\n"
 
 
 def test_truncation_drops_early_exchanges_first_and_keeps_the_system_message():
-    text = shortened([{"role": "system", "content": "S"}, *chat("first", "1", "second", "2", "third")], 62)
+    text = cut([{"role": "system", "content": "S"}, *chat("first", "1", "second", "2", "third")], 62)
     assert text.startswith("<s><|start|>system\nS<|end|><|start|>user\nsecond<|end|>")
     assert text.endswith("third<|end|><|start|>assistant\n")
 
 
 def test_a_limit_that_the_template_alone_exceeds_is_refused():
     with pytest.raises(InputError, match="template alone takes 20 tokens"):
-        shortened(chat("hello"), 10)
+        cut(chat("hello"), 10)

@@ -39,13 +39,10 @@ class Imitator:
         seam = self._tokenizer.decode(prompt[shared:])
         for end in range(shared, min(len(whole), len(prompt) + 4)):
             if (spelt := self._tokenizer.decode(whole[shared:end])).startswith(seam):
-                answer = (*self._text(spelt[len(seam) :]), *whole[end:])
+                answer = (*self._renderer.encode_content(spelt[len(seam) :]), *whole[end:])
                 stop = next((index for index, token in enumerate(answer) if token in self._renderer.stop_ids), None)
                 return answer + self._end if stop is None else answer[: stop + 1]
         return None
 
     def _as_written(self, prompt: Tokens, content: str) -> Tokens:
-        return self._text(content.removeprefix(self._renderer.answer(prompt, ()))) + self._end
-
-    def _text(self, text: str) -> Tokens:
-        return tuple(self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False))
+        return self._renderer.encode_content(content.removeprefix(self._renderer.answer(prompt, ()))) + self._end

@@ -17,10 +17,10 @@ from pawl.model.tool_prompt import ToolSupport
 
 class Renderer:
     def __init__(self, tokenizer: Any, settings: ModelConfig, eos_ids: Collection[int] = ()) -> None:
-        self.tokenizer, self._markup = tokenizer, Markup(tokenizer)
         self._raw = settings.chat_template == "none"
         if settings.chat_template not in ("auto", "none"):
             tokenizer.chat_template = read_text(Path(settings.chat_template))
+        self.tokenizer, self._markup = tokenizer, Markup(tokenizer)
         self.has_template = bool(tokenizer.chat_template) and not self._raw
         self._template_options = settings.chat_template_kwargs
         self.stop_ids = frozenset(i for i in (*eos_ids, tokenizer.eos_token_id, self._end_of_turn()) if i is not None)
@@ -62,6 +62,10 @@ class Renderer:
             if now.startswith(known := before + self._markup.disarmed(self.decode(kept))):
                 return last.prompt_ids + kept + self._markup.tokens(now[len(known) :])
         return self.encode(messages, tools)
+
+    def encode_content(self, content: str) -> Tokens:
+        """Without the template. What spells a control token stays text."""
+        return self._markup.tokens(self._markup.disarmed(content))
 
     def decode(self, ids: Sequence[int]) -> str:
         spoken = [token for token in ids if token not in self._unspoken]
@@ -112,13 +116,13 @@ class Renderer:
         exchange = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Farewell"}]
         after = self._apply_template(exchange, asking=False).partition("Farewell")[2]
         found = self._markup.control.match(after.lstrip())
-        return self._markup.controls[found[0]] if found else None
+        return self._markup.special.get(found[0]) if found else None
 
     def _apply_template(self, messages: Sequence[Message], tools: Tools = (), asking: bool = True) -> str:
         request = {"tokenize": False, "add_generation_prompt": asking} | ({"tools": list(tools)} if tools else {})
         try:
             return self.tokenizer.apply_chat_template(list(messages), **request | self._template_options)
-        except (TemplateError, TypeError) as error:
+        except (TemplateError, TypeError, ValueError) as error:
             roles = ", ".join(message["role"] for message in messages)
             cause = f"The chat template refuses these messages ({roles}): {error}."
             raise InputError(f"{cause} Change the messages, or model.chat_template.") from error

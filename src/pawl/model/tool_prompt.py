@@ -43,9 +43,8 @@ class ToolSupport:
             return plain
         whole = tried(_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}, asking=False)
         call = whole.removeprefix(prompt).rpartition(_QUESTION["content"])[2]
-        if "pear" in call and [getattr(found, "name", None) for found in read_calls(call, ["the_tool"])] != [
-            "the_tool"
-        ]:
+        called = [getattr(found, "name", None) for found in read_calls(call, ["the_tool"])]
+        if "pear" in call and called != ["the_tool"]:
             return plain
         exchange = [{"role": "assistant", "content": "A call"}, {"role": "tool", "name": "the_tool", "content": "plum"}]
         return cls(offers=True, shows_results=tried(_QUESTION, *exchange, *exchange).count("plum") == 2)

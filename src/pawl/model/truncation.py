@@ -4,13 +4,9 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from functools import partial
 
-from pawl.episode import Message, Tokens, Tools
+from pawl.episode import Message, Tools
 from pawl.errors import InputError
 from pawl.model.renderer import Renderer
-
-
-def truncate(renderer: Renderer, messages: Sequence[Message], limit: int, tools: Tools = ()) -> Tokens:
-    return renderer.encode(shortened(renderer, messages, limit, tools), tools)
 
 
 def shortened(renderer: Renderer, messages: Sequence[Message], limit: int, tools: Tools = ()) -> list[Message]:

@@ -57,9 +57,8 @@ def _transcript(messages: list[Line]) -> str:
 
 
 def _cell(text: str) -> str:
-    return (
-        abridged(text, MAX_CELL).encode(errors="backslashreplace").decode()
-    )  # both trackers refuse half a surrogate pair
+    """Both trackers refuse half a surrogate pair."""
+    return abridged(text, MAX_CELL).encode(errors="backslashreplace").decode()
 
 
 def _is_number(value: Any) -> bool:
