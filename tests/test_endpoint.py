@@ -62,6 +62,19 @@ def test_retry_after_is_honoured_within_reason(pauses, header, least, most):
     assert least <= pauses[0] <= most
 
 
+def test_milliseconds_come_first_and_a_date_without_a_zone_is_in_utc(pauses, monkeypatch):
+    date = time.asctime(time.gmtime(time.time() + 100))
+    faults = [refusal(429, "slow", retry_after_ms="2500", Retry_After="9"), refusal(503, "busy", Retry_After=date)]
+    try:
+        with monkeypatch.context() as patch, serving(in_turn(*faults, GOOD)) as server:
+            patch.setenv("TZ", "JST-9")
+            time.tzset()
+            call(server, retries=2)
+    finally:
+        time.tzset()
+    assert pauses[0] == 2.5 and 40 <= pauses[1] <= 100
+
+
 def test_pauses_grow_up_to_half_a_minute(pauses, monkeypatch):
     monkeypatch.setattr("random.uniform", lambda low, high: high)
     with serving(in_turn(refusal(500, "down"))) as server, pytest.raises(Unavailable, match="HTTP 500: down"):

@@ -5,7 +5,9 @@ import ipaddress
 import json
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC
 from email.utils import parsedate_to_datetime
 from time import time
 from typing import Any, TypeVar
@@ -20,6 +22,8 @@ T = TypeVar("T")
 
 MAX_REPLY_BYTES = 64 * 2**20
 MAX_RETRY_AFTER = 300
+OUT_OF_CREDIT = "insufficient_quota"
+"""It comes with the status of a rate limit, but no wait mends it."""
 _SHORTEST_REAL_KEY = 12  # a shorter one, such as EMPTY, may well occur in a reply by chance
 _PASSING = (408, 409, 425, 429)
 _BACK_OFF = wait_random_exponential(multiplier=0.5, min=0.1, max=30)
@@ -43,6 +47,8 @@ class Refused(Exception):
 
     status: int
     message: str
+    code: str = ""
+    """OpenAI's name for the cause."""
 
     def __str__(self) -> str:
         return f"HTTP {self.status}: {self.message}"
@@ -136,11 +142,12 @@ class Endpoint:
         except httpx.HTTPError as error:
             raise Unavailable(f"the connection failed ({self._shown(str(error) or type(error).__name__)})") from None
         reply, status = _parsed(without_key(bytes(content), self._key)), response.status_code
-        if status in _PASSING or status >= 500:
-            raise Unavailable(f"HTTP {status}: {self._shown(_complaint(reply))}", _retry_after(response), status)
-        if status >= 300:
-            raise Refused(status, self._shown(_complaint(reply)))
-        return reply
+        if status < 300:
+            return reply
+        refusal = Refused(status, self._shown(_complaint(reply)), _code(reply))
+        if (status in _PASSING or status >= 500) and refusal.code != OUT_OF_CREDIT:
+            raise Unavailable(str(refusal), _retry_after(response.headers), status)
+        raise refusal
 
     def _shown(self, reply: Any) -> str:
         return shown(reply, self._key)
@@ -160,12 +167,22 @@ def _complaint(reply: Any) -> Any:
     return reply
 
 
-def _retry_after(response: httpx.Response) -> float:
-    """The header holds seconds or a date."""
-    header = response.headers.get("Retry-After", "0")
-    for read in (float, lambda date: parsedate_to_datetime(date).timestamp() - time()):
-        try:
-            return min(max(0.0, read(header)), MAX_RETRY_AFTER)
-        except (ValueError, OverflowError):
-            continue
+def _code(reply: Any) -> str:
+    match reply:
+        case {"error": {"code": str(code)}}:
+            return code
+    return ""
+
+
+def _retry_after(headers: httpx.Headers) -> float:
+    """In seconds. OpenAI and Azure have a header of their own beside the standard one."""
+    for name, read, unit in (("Retry-After-Ms", float, 1e-3), ("Retry-After", float, 1), ("Retry-After", _until, 1)):
+        with suppress(KeyError, ValueError, OverflowError):
+            return min(max(0.0, read(headers[name]) * unit), MAX_RETRY_AFTER)
     return 0.0
+
+
+def _until(date: str) -> float:
+    """One of HTTP's forms of date names no zone, and means UTC."""
+    moment = parsedate_to_datetime(date)
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - time()

@@ -56,7 +56,40 @@ def test_fields_that_a_server_refuses_are_replaced_or_left_out(caplog):
     assert "refuses `temperature`" in caplog.text
 
 
-@pytest.mark.parametrize("token", ["<|im_end|>", "</s>", "<end_of_turn>", "[/INST]", "<\uff5cAssistant\uff5c>"])
+def test_a_server_that_takes_temperature_or_top_p_keeps_the_temperature():
+    either = refusal(400, "`temperature` and `top_p` cannot both be specified for this model.")
+    with serving(lambda request: either if "top_p" in request.body else "Hi") as server:
+        assert talk(server.url).text == "Hi"
+    assert server.requests[-1].body["temperature"] == 0
+
+
+def test_reasoning_effort_reaches_a_server_that_has_no_chat_templates_and_no_other_variable_is_dropped():
+    unknown = refusal(400, "Unrecognized request argument supplied: chat_template_kwargs")
+    with serving(lambda request: unknown if "chat_template_kwargs" in request.body else "Hi") as server:
+        talk(server.url, chat_template_kwargs={"reasoning_effort": "low"})
+        assert server.requests[-1].body["reasoning_effort"] == "low"
+        with pytest.raises(Unanswered, match="Unrecognized"):
+            talk(server.url, chat_template_kwargs={"enable_thinking": False})
+
+
+def test_a_reply_in_parts_is_its_text_without_its_reasoning():
+    thinking = {"type": "thinking", "thinking": [{"type": "text", "text": "Grade: 1"}]}
+    with serving(in_turn(completion([thinking, {"type": "text", "text": "Grade: 7"}]))) as server:
+        assert talk(server.url).text == "Grade: 7"
+
+
+def test_a_reply_that_was_broken_off_is_asked_for_again():
+    with serving(in_turn(completion("Grade: 1", finish_reason="abort"), "Grade: 10")) as server:
+        assert talk(server.url, retries=1).text == "Grade: 10"
+
+
+@pytest.mark.parametrize(
+    "token",
+    [
+        *("<|im_end|>", "</s>", "<end_of_turn>", "<turn|>", "<seed:eos>", "<SPECIAL_11>", "<\uff5cAssistant\uff5c>"),
+        *("[/INST]", "[/TOOL_RESULTS]", "[|endofturn|]"),
+    ],
+)
 def test_control_tokens_in_a_message_are_broken_up(token):
     with serving(in_turn("Hi")) as server:
         talk(server.url, lambda chat, _: chat.reply(Ask(({"role": "user", "content": f"a{token}b"},), 5)))
@@ -74,6 +107,11 @@ def test_control_tokens_in_a_message_are_broken_up(token):
         (Response({"choices": []}), Unanswered),
         (Response({"choices": [{"message": {"content": 7}}]}), Unanswered),
         (Response('{"choices": [{"message": {}}], "usage": {"total_tokens": Infinity}}'), Unanswered),
+        (Response({"choices": [{"message": {"content": None, "refusal": "I cannot help."}}]}), Unanswered),
+        (completion("Grade: 1", finish_reason="content_filter"), Unanswered),
+        (refusal(403, "This model requires moderation. Your input was flagged."), Unanswered),
+        (Response({"error": {"message": "Input is over the limit.", "code": "context_length_exceeded"}}, 400), TooLong),
+        (Response({"error": {"message": "Check your plan.", "code": "insufficient_quota"}}, 429), RunError),
         (refusal(401, "The key has expired."), RunError),
     ],
 )
@@ -93,6 +131,12 @@ def test_the_check_finds_limits_and_probabilities_that_the_server_lacks():
             talk(server.url, lambda chat, _: chat.check(needs_probabilities=False), max_tokens=5000)
         with pytest.raises(InputError, match="gives no token probabilities"):
             talk(server.url, lambda chat, _: chat.check(needs_probabilities=True))
+
+
+def test_a_model_that_forbids_probabilities_is_not_taken_for_a_wrong_key():
+    forbidden = refusal(403, "You are not allowed to request logprobs from this model")
+    with serving(in_turn(forbidden)) as server, pytest.raises(InputError, match="Use `mode: grade`"):
+        talk(server.url, lambda chat, _: chat.check(needs_probabilities=True))
 
 
 def test_calls_run_side_by_side_up_to_the_limit():

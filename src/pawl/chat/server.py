@@ -10,17 +10,23 @@ from urllib.parse import urlsplit
 
 from pawl.chat.chat import MOST_ALTERNATIVES, Ask, Reply, TooLong, Unanswered
 from pawl.config.chat import ChatSettings
-from pawl.endpoint import Endpoint, Refused, Unavailable
+from pawl.endpoint import OUT_OF_CREDIT, Endpoint, Refused, Unavailable
 from pawl.errors import InputError, RunError, did_you_mean
 from pawl.text import whole_characters
 
 log = logging.getLogger(__name__)
 
 _TOO_LONG = re.compile(r"context[ _](length|window|size)|max_model_len|too (long|large|many tokens)", re.IGNORECASE)
+_ABOUT_A_FIELD = re.compile("unsupported|not support|unknown|unrecognized|not permitted|deprecated", re.IGNORECASE)
 # A server's tokenizer turns these into control tokens even inside a message, where they would end it.
 _CONTROL_TOKEN = re.compile(
-    r"<(?=[|\uff5c][^\s<>]{1,40}>|/?s>|[be]os>|(start|end)_of_turn>)|\[(?=/?(INST|SYSTEM_PROMPT)\])"
+    r"""<(?= [|\uff5c][^\s<>]{1,40}> | \w{1,40}\|> | /?s> | (\w+:)?[be]os> | sop> | (start|end)_of_\w+>
+            | (SPECIAL|extra_id)_\d+> )
+      | \[(?= \|\w+\|\] | /?(INST|SYSTEM_PROMPT|TOOL_CALLS|TOOL_RESULTS|AVAILABLE_TOOLS|MODEL_SETTINGS|gMASK)\] )""",
+    re.VERBOSE,
 )
+_BROKEN_OFF = ("abort", "error", "insufficient_system_resource")
+"""Finish reasons of vLLM, OpenRouter and DeepSeek that come with HTTP 200 and half a reply."""
 
 
 class ServerChat:
@@ -31,18 +37,22 @@ class ServerChat:
         self._name, self._settings = name, settings
         self._endpoint = Endpoint(url, settings.api_key_env, settings.timeout)
         self.identity = json.dumps([url, settings.model, settings.chat_template_kwargs])
-        self._left_out: set[str] = {"max_completion_tokens"}
+        self._left_out = {"max_completion_tokens"}
+        self._optional = {"max_tokens", "temperature", "top_p", "seed"}
+        if set(settings.chat_template_kwargs or ()) == {"reasoning_effort"}:  # which has a field of its own too
+            self._optional.add("chat_template_kwargs")
         self._opens_thinking = False
 
     async def reply(self, ask: Ask) -> Reply:
         try:
-            return self._with_opening_tag(await self._complete(ask, self._settings.retries))
+            return await self._complete(ask)
         except Unavailable as failure:
             raise Unanswered(f"{failure}, at the last of {self._settings.retries + 1} tries") from None
         except Refused as refusal:
-            if refusal.status in (401, 402, 403, 404):
+            is_flagged = re.search("flagged|moderation", refusal.message)  # OpenRouter answers 403 to one prompt
+            if (refusal.status in (401, 402, 403, 404) and not is_flagged) or refusal.code == OUT_OF_CREDIT:
                 raise RunError(f"{self._name}: {self._endpoint.url} now refuses requests. {refusal}") from None
-            is_too_long = refusal.status == 413 or _TOO_LONG.search(refusal.message)
+            is_too_long = refusal.status == 413 or _TOO_LONG.search(f"{refusal.code} {refusal.message}")
             raise (TooLong if is_too_long else Unanswered)(str(refusal)) from None
 
     async def check(self, needs_probabilities: bool) -> None:
@@ -50,23 +60,21 @@ class ServerChat:
         # With the real limits, lest a refusal of them be taken later for an episode that is too long.
         most, alternatives = (1, MOST_ALTERNATIVES) if needs_probabilities else (self._settings.max_tokens, 0)
         hello = Ask(({"role": "user", "content": "Say yes."},), most, alternatives=alternatives)
-        url, variable = self._endpoint.url, self._settings.api_key_env
+        url = self._endpoint.url
         try:
-            reply = self._with_opening_tag(await self._complete(hello, self._settings.retries))
-        except Unavailable as failure:
-            raise InputError(
-                f"{url} does not answer: {failure}. Start the server, or correct `url`.", self._name
-            ) from None
+            reply = await self._complete(hello)
+        except (Unavailable, Unanswered) as failure:
+            fix = "Start the server, or correct `url`."
+            raise InputError(f"{url} does not answer: {failure}. {fix}", self._name) from None
         except Refused as refusal:
-            key = (
-                f"Check the key in {variable}." if variable else "Name the variable that holds its key in api_key_env."
-            )
-            fix = key if refusal.status in (401, 403) else await self._models_on_offer()
-            raise InputError(f"{url} refuses the request. {refusal}\n{fix}", self._name) from None
+            raise InputError(f"{url} refuses the request. {refusal}\n{await self._fix(refusal)}", self._name) from None
         if needs_probabilities and not reply.first_tokens:
             raise InputError(f"{url} gives no token probabilities. Use `mode: grade`, or another server.", self._name)
         if not needs_probabilities and ("think>" in reply.text or (reply.is_cut_off and not reply.text)):
-            fix = "If it is cut off, raise that, or set chat_template_kwargs: {enable_thinking: false}."
+            fix = (
+                "If it is cut off, raise that, or set chat_template_kwargs: {enable_thinking: false} "
+                "or {reasoning_effort: low}, whichever the model takes."
+            )
             log.warning("%s thinks before it answers, and its max_tokens is %d. %s", self._name, most, fix)
 
     async def close(self) -> None:
@@ -78,16 +86,20 @@ class ServerChat:
         is_reasoning = self._opens_thinking and reply.is_cut_off and "think>" not in reply.text
         return replace(reply, text=f"<think>{reply.text}") if is_reasoning else reply
 
-    async def _complete(self, ask: Ask, retries: int) -> Reply:
+    async def _complete(self, ask: Ask) -> Reply:
         """Servers differ in the optional fields that they take, and name the one that they refuse."""
         while True:
             body = self._body(ask)
             try:
-                return await self._endpoint.call("/chat/completions", body, read=_reply, retries=retries)
+                reply = await self._endpoint.call("/chat/completions", body, read=_reply, retries=self._settings.retries)
+                return self._with_opening_tag(reply)
             except Refused as refusal:
-                named = {field for field in ("max_tokens", "temperature", "top_p", "seed") if field in refusal.message}
-                is_about_a_field = re.search("unsupported|not support|unknown|not permitted", refusal.message, re.I)
-                if not (is_about_a_field and named & body.keys()):
+                named = {field for field in self._optional & body.keys() if field in refusal.message}
+                if "cannot both" in refusal.message:  # Anthropic's models take temperature or top_p
+                    named &= {"top_p"}
+                elif not _ABOUT_A_FIELD.search(refusal.message):
+                    raise
+                if not named:
                     raise
                 for field in sorted(named & {"temperature", "top_p"} - self._left_out):
                     log.warning("%s: the server refuses `%s`, so its own default applies.", self._name, field)
@@ -111,11 +123,20 @@ class ServerChat:
         if ask.alternatives:  # some servers report probabilities after temperature, which at 0 leaves one token
             body |= {"logprobs": True, "top_logprobs": ask.alternatives, "temperature": 1.0, "top_p": 1.0}
             del body["seed"]  # the drawn token is not read, and a seed can crash vLLM's CPU build
-        if self._settings.chat_template_kwargs:
-            body["chat_template_kwargs"] = self._settings.chat_template_kwargs
+        if variables := self._settings.chat_template_kwargs:
+            body["chat_template_kwargs"] = variables
+            if "reasoning_effort" in variables:
+                body["reasoning_effort"] = variables["reasoning_effort"]
         return {field: value for field, value in body.items() if field not in self._left_out}
 
-    async def _models_on_offer(self) -> str:
+    async def _fix(self, refusal: Refused) -> str:
+        if refusal.status == 402 or refusal.code == OUT_OF_CREDIT:
+            return "Add credit to the account, or use another key."
+        if "logprobs" in refusal.message:
+            return "Use `mode: grade`, or a model that gives token probabilities."
+        if refusal.status in (401, 403):
+            variable = self._settings.api_key_env
+            return f"Check the key in {variable}." if variable else "Name the variable that holds its key in api_key_env."
         try:
             names = await self._endpoint.call("/models", read=lambda reply: [str(m["id"]) for m in reply["data"]])
         except (Unavailable, Refused):
@@ -127,14 +148,24 @@ class ServerChat:
 
 def _reply(reply: Any) -> Reply:
     choice = reply["choices"][0]
-    if not isinstance(text := choice["message"].get("content") or "", str):
-        raise TypeError
-    first_tokens: dict[str, float] = {}
+    message, ending = choice["message"], choice.get("finish_reason")
+    if ending in _BROKEN_OFF:
+        raise Unavailable(f"the server broke off its reply ({ending})")
+    if message.get("refusal") or ending == "content_filter":
+        raise Unanswered("the model declined, or the server's content filter withheld its reply")
+    spent = max(0, int((reply.get("usage") or {}).get("total_tokens") or 0))
+    return Reply(whole_characters(_text(message.get("content") or "")), ending == "length", spent, _first_tokens(choice))
+
+
+def _text(content: Any) -> str:
+    """Mistral's reasoning models reply in parts, of which one is the reasoning."""
+    return content if isinstance(content, str) else "".join(part["text"] for part in content if part["type"] == "text")
+
+
+def _first_tokens(choice: Any) -> dict[str, float] | None:
+    chances: dict[str, float] = {}
     for position in ((choice.get("logprobs") or {}).get("content") or [])[:1]:
         for entry in position.get("top_logprobs") or []:
             if (logprob := entry["logprob"]) is not None and logprob < 1e-3:  # which NaN is not
-                first_tokens[str(entry["token"])] = first_tokens.get(entry["token"], 0.0) + math.exp(logprob)
-    spent = (reply.get("usage") or {}).get("total_tokens") or 0
-    return Reply(
-        whole_characters(text), choice.get("finish_reason") == "length", max(0, int(spent)), first_tokens or None
-    )
+                chances[str(entry["token"])] = chances.get(entry["token"], 0.0) + math.exp(logprob)
+    return chances or None

@@ -6,6 +6,7 @@ import pytest
 from pawl.envs.env import EnvFailure
 from pawl.errors import InputError, RunError
 from pawl.threads import all_of, cancel
+from tests.chat.servers import Response, serving
 from tests.envs.servers import environments as kinds
 from tests.envs.servers.environments import hosted
 from tests.envs.servers.hosts import Flat, case_of, connect, conversation, flat_server, group, right, run, said
@@ -219,3 +220,18 @@ def test_a_reset_that_raises_names_its_task(cases):
 
 def test_the_address_may_be_that_of_the_socket(cases):
     assert len(connect(cases.replace("http", "ws") + "/ws", "openenv")[1].train) == 4
+
+
+def test_the_key_is_in_no_debug_log(cases, monkeypatch, caplog):
+    monkeypatch.setenv("THE_KEY", "a-key-of-the-usual-length")
+    with caplog.at_level("DEBUG"):
+        connect(cases, "openenv", api_key_env="THE_KEY")
+    ours = [record.getMessage() for record in caplog.records if not record.name.startswith("uvicorn")]
+    assert ours and not any("a-key-of" in message for message in ours)
+
+
+def test_a_redirect_is_not_followed(cases):
+    moved = Response(status=307, headers={"Location": cases.replace("http", "ws") + "/ws"})
+    with serving(lambda _: moved) as server, pytest.raises(InputError, match="HTTP 307"):
+        server.RequestHandlerClass.protocol_version = "HTTP/1.1"
+        connect(server.url, "openenv")

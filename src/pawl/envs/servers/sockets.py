@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -16,6 +17,14 @@ from pawl.envs.servers.session import Rejected, Result, as_reward
 from pawl.errors import RunError
 
 _CLOSE_SECONDS = 2
+_LIBRARY_LOG = logging.getLogger(f"{__name__}.websockets")
+_LIBRARY_LOG.setLevel(logging.WARNING)  # at DEBUG it would write out the key
+
+
+class _Connect(connect):
+    def process_redirect(self, exc: Exception) -> Exception:
+        """None is followed: older `websockets` would take the key along to any host."""
+        return exc
 
 
 class Full(Exception):
@@ -93,11 +102,12 @@ class Socket:
             raise Unavailable(f"the connection failed ({self._shown(str(error) or type(error).__name__)})") from None
 
     async def _connect(self) -> ClientConnection:
-        return await connect(
+        return await _Connect(
             address(self._settings.url, "ws", "/ws"),
             additional_headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
             proxy=None if is_loopback(urlsplit(self._settings.url).hostname) else True,
             max_size=MAX_REPLY_BYTES,
+            logger=_LIBRARY_LOG,
             open_timeout=None,
             ping_interval=None,  # a server that is busy with a step may not answer them
         )
