@@ -1,5 +1,6 @@
 import threading
 
+import httpx
 import pytest
 
 import pawl
@@ -43,6 +44,20 @@ def test_a_server_that_ignores_the_adapter_stops_the_run_at_start_up(url, base, 
     with proxied(url, ignore_adapters) as deaf, pytest.raises(pawl.RunError, match="does not apply adapters"):
         pawl.train(project, *through(deaf.url), *SHORT)
     assert not any(lines(path) for path in project.parent.glob("runs/*/metrics.jsonl"))
+
+
+def test_on_a_cpu_the_base_is_safe_from_a_server_that_lends_it_an_adapter(url, base, project, trained):
+    """As vLLM 0.32 does there in a mixed batch."""
+    lent = {"lora_name": "lent", "lora_path": str(trained.adapter)}
+    httpx.post(f"{url}/v1/load_lora_adapter", json=lent, trust_env=False).raise_for_status()
+
+    def lend(request):
+        if request.path == "/v1/completions" and request.body["model"] == str(base):
+            request.body["model"] = "lent"
+
+    with proxied(url, lend) as lender:
+        assert pawl.eval(project, *through(lender.url), "model.device=cpu").metrics == pawl.eval(project).metrics
+    assert {request.body["watermarking"] for request in lender.requests if "prompt" in (request.body or ())} == {False}
 
 
 def test_a_stalled_server_ends_the_run_with_a_checkpoint_that_resumes(url, project, monkeypatch):

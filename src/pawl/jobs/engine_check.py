@@ -13,8 +13,7 @@ from pawl.endpoint import Unavailable
 from pawl.episode import Row
 from pawl.errors import InputError
 from pawl.jobs.blueprint import Blueprint
-from pawl.model.lora import fresh_adapter
-from pawl.model.targets import linear_layers
+from pawl.jobs.engines import blank_adapter
 from pawl.sampling.vllm.launch import command_line, engine_options
 from pawl.sampling.vllm.modes import is_correctable
 from pawl.sampling.vllm.server import Server, Unsuitable
@@ -40,8 +39,8 @@ def check_engine(
             raise InputError("vllm-colocate needs vLLM in this environment: pip install vllm", "sampling.engine")
         return
 
-    shelf, layer = Shelf(scratch, blueprint.skeleton, blueprint.base), [*linear_layers(blueprint.skeleton).items()][:1]
-    trial = threads.on_passing_thread(lambda: shelf.put(fresh_adapter(dict(layer), rank, 1, 0), 0, blueprint.dtype))
+    shelf = Shelf(scratch, blueprint.skeleton, blueprint.base)
+    trial = threads.on_passing_thread(lambda: shelf.put(blank_adapter(blueprint, rank), 0, blueprint.dtype))
     longest = cache(partial(_longest_episode, config, blueprint, rows))
     try:
         for url in settings.urls:

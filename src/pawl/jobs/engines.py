@@ -6,7 +6,9 @@ from pathlib import Path
 
 from pawl.jobs.blueprint import Blueprint
 from pawl.model import hardware
+from pawl.model.lora import BASE, Adapter, fresh_adapter
 from pawl.model.policy import Policy
+from pawl.model.targets import linear_layers
 from pawl.sampling.builtin import BuiltinSampler
 from pawl.sampling.sampler import Sampler
 from pawl.sampling.vllm.colocated import Colocated, LocalVllm
@@ -39,8 +41,17 @@ async def open_sampler(
     else:
         backend = Colocated(await worker(_start_vllm, blueprint, rank), best_mode(blueprint.prompter.decoding), worker)
     shelf, decode = Shelf(scratch, blueprint.skeleton, blueprint.base), blueprint.prompter.renderer.decode
-    async with aclosing(backend), aclosing(VllmSampler(backend, shelf, worker, blueprint.dtype, decode)) as sampler:
+    # On a CPU, vLLM 0.32 gives a request without an adapter the one in its last slot, if others in its batch have one.
+    for_the_base = await worker(blank_adapter, blueprint, 1) if blueprint.device.type == "cpu" else BASE
+    sampler = VllmSampler(backend, shelf, worker, blueprint.dtype, decode, for_the_base)
+    async with aclosing(backend), aclosing(sampler):
         yield sampler
+
+
+def blank_adapter(blueprint: Blueprint, rank: int) -> Adapter:
+    """It changes nothing, and covers one layer."""
+    path, layer = next(iter(linear_layers(blueprint.skeleton).items()))
+    return fresh_adapter({path: layer}, rank, alpha=1, seed=0)
 
 
 def _start_vllm(blueprint: Blueprint, rank: int) -> LocalVllm:

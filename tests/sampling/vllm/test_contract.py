@@ -250,10 +250,7 @@ def test_more_adapters_than_the_engine_has_room_for_answer_at_once(bench):
         bench.assert_sampled_by(turn, adapter)
 
 
-def test_the_base_answers_as_itself_in_a_batch_with_adapters(bench, request):
-    if bench.name != "pawl-serve" and bench.stage.policy.device.type == "cpu":
-        reason = "On a CPU, vLLM 0.32 gives such rows the adapter in its last slot. The source of 0.35 does not."
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+def test_the_base_answers_as_itself_in_a_batch_with_adapters(bench):
     for slot in ("slot-0", "slot-1"):
         bench.put(slot, bench.adapter(0))
     turns = bench.sample(*(Request(PROMPT, GREEDY, slot, 0) for slot in ("slot-0", "slot-1", BASE_SLOT)))

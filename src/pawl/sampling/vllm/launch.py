@@ -12,6 +12,11 @@ from pawl.sampling.vllm.modes import best_mode
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
+def room_for(rank: int) -> int:
+    """The least `max_lora_rank` that holds `rank`, or else the highest that vLLM takes."""
+    return next((allowed for allowed in _RANKS if allowed >= rank), _RANKS[-1])
+
+
 def engine_options(model: ModelConfig, decoding: Decoding, rank: int, staleness: int) -> dict[str, Any]:
     if rank > _RANKS[-1]:
         raise InputError(f"vLLM takes no rank above {_RANKS[-1]}. Lower it, or use sampling.engine: builtin.", "lora.r")
@@ -19,7 +24,7 @@ def engine_options(model: ModelConfig, decoding: Decoding, rank: int, staleness:
         "revision": model.revision,
         "trust_remote_code": bool(model.init_kwargs.get("trust_remote_code")),
         "enable_lora": True,
-        "max_lora_rank": next(allowed for allowed in _RANKS if allowed >= rank),
+        "max_lora_rank": room_for(rank),
         "max_loras": staleness + 2,  # each version that can still be trained on, and one that it is compared with
         "logprobs_mode": f"{best_mode(decoding)}_logprobs",
         "generation_config": "vllm",

@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 
 from pawl.episode import Turn
-from pawl.model.lora import Adapter
+from pawl.model.lora import BASE, Adapter
 from pawl.sampling.sampler import Request
 from pawl.sampling.vllm.shelf import Shelf, Shelved
 from pawl.sampling.vllm.turns import Replica, draw_turn
@@ -37,8 +37,16 @@ class Backend(Protocol):
 
 class VllmSampler:
     def __init__(
-        self, backend: Backend, shelf: Shelf, worker: Worker, dtype: torch.dtype, decode: Callable[[list[int]], str]
+        self,
+        backend: Backend,
+        shelf: Shelf,
+        worker: Worker,
+        dtype: torch.dtype,
+        decode: Callable[[list[int]], str],
+        for_the_base: Adapter = BASE,
     ) -> None:
+        """`for_the_base` is sent in place of no adapter, and must change nothing."""
+        self._for_the_base = for_the_base
         self._backend, self._shelf, self._worker, self._dtype, self._decode = backend, shelf, worker, dtype, decode
         self.replicas = backend.replicas
         self._slots: dict[str, tuple[Shelved | None, int]] = {}
@@ -57,6 +65,7 @@ class VllmSampler:
 
     async def update(self, slot: str, adapter: Adapter, version: int = 0) -> None:
         """This only writes the files. A replica loads them when it gets its first request for them."""
+        adapter = adapter or self._for_the_base
         shelved = await self._worker(self._shelf.put, adapter, version, self._dtype) if adapter else None
         self._users[shelved] += 1
         replaced, self._slots[slot] = self._slots.get(slot), (shelved, version)

@@ -171,6 +171,7 @@ class Server:
     @staticmethod
     async def _post(endpoint: Endpoint, model: str | None, prompt: Tokens, fields: dict[str, Any]) -> Completion:
         body = {"model": model, "prompt": prompt, "return_token_ids": True, "return_tokens_as_token_ids": True} | fields
+        body["watermarking"] = False  # a server that is set up for it would bias every draw
         return await endpoint.call("/v1/completions", body, read=_completion)
 
 
