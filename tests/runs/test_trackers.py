@@ -19,6 +19,7 @@ from pawl.runs import trackers
 from pawl.runs.trackers import check_trackers, open_trackers
 from tests.projects import lines
 
+KEY = "0123456789abcdef" * 2 + "01234567"
 HOSTILE = "![x](pixel.png)\n\n<img src=pixel.png>\r```\n| a | b |\n# title \ud800"
 VERDICT = {
     "verdict": "promoted",
@@ -73,6 +74,7 @@ def resumed(tmp_path_factory, offline):
     folder, config = tmp_path_factory.mktemp("run"), config_for("wandb", "tensorboard")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(trackers, "PATIENCE", 300)
+        patch.setenv("WANDB_API_KEY", KEY)
         with pytest.raises(ZeroDivisionError), open_trackers(config, folder) as first:
             first.append("watch", [{"step": 0, "reward": 0.125, "metrics": {"accuracy": 0.25}}])
             log_steps(first, [1, 2, 3])
@@ -128,6 +130,10 @@ def test_wandb_gets_the_name_the_project_and_one_id_across_a_resume(wandb_runs):
     assert (first.display_name, first.project) == ("v8", "triage")
     assert second.run_id == first.run_id
     assert [next(run.records("exit")).exit_code for run in wandb_runs] == [1, 0]
+
+
+def test_wandb_leaves_its_key_in_no_file_of_the_run(resumed):
+    assert not [file for file in resumed.rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()]
 
 
 def test_wandb_reads_back_the_metrics_the_settings_and_the_verdict(wandb_runs):
@@ -190,7 +196,7 @@ def test_a_real_run_reaches_both_trackers(project, monkeypatch):
 @pytest.mark.parametrize(
     ("library", "warning"),
     [
-        ("raise RuntimeError('no API key')", "failed (RuntimeError: no API key)"),
+        ("import os; raise RuntimeError('bad key ' + os.environ['WANDB_API_KEY'])", "(RuntimeError: bad key ***)"),
         ("import os; os._exit(9)", "exit code 9"),
         ("import time; time.sleep(600)", "was stopped"),
     ],
@@ -198,12 +204,14 @@ def test_a_real_run_reaches_both_trackers(project, monkeypatch):
 def test_a_broken_tracker_costs_one_warning_and_leaves_no_process(library, warning, tmp_path, monkeypatch, caplog):
     (tmp_path / "wandb.py").write_text(library)
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
     monkeypatch.setattr(trackers, "PATIENCE", 0.2 if "sleep" in library else 300)
     children = set(psutil.Process().children())
     with open_trackers(config_for("wandb"), tmp_path / "run") as broken:
         log_steps(broken, range(1, 1000))  # more than a pipe holds
     (said,) = (record.getMessage() for record in caplog.records if record.levelno == logging.WARNING)
     assert warning in said
+    assert KEY not in (tmp_path / "run/wandb/pawl.log").read_text()
     assert set(psutil.Process().children()) <= children
 
 

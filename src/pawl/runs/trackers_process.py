@@ -107,6 +107,11 @@ def _messages(lines: Iterable[str]) -> Iterable[tuple[str, dict[str, Any]]]:
     yield "finish", {"failed": True}
 
 
+def _without_key(text: str) -> str:
+    key = os.environ.get("WANDB_API_KEY", "").strip()
+    return text.replace(key, "***") if key else text
+
+
 def main(name: str, folder: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler signals every process, and the run has more to send
     replies = os.dup(1)
@@ -125,8 +130,8 @@ def main(name: str, folder: str) -> None:
             elif tracker:
                 getattr(tracker, kind)(**fields)
         except Exception as error:
-            traceback.print_exc()
-            say("failure", f"{type(error).__name__}: {error}"[:300])
+            print(_without_key(traceback.format_exc()), file=sys.stderr)
+            say("failure", _without_key(f"{type(error).__name__}: {error}")[:300])
 
 
 if __name__ == "__main__":
