@@ -1,10 +1,13 @@
 import json
+import shlex
+import shutil
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import pawl
+from pawl.jobs.export import serve_command
 from tests import tiny
 from tests.projects import GATE_OFF
 
@@ -16,6 +19,19 @@ def test_an_export_carries_the_templates_and_answers_as_the_run_does(trained, tm
     assert [message["content"] for message in answers.messages] == ["Be brief.", "Say: 3 {{ fish }}"]
     assert answers == pawl.sample(trained.run_dir, "3 {{ fish }}")
     assert ("--enable-lora" in exported.serve) == adapter
+    *_, flag, decoding = shlex.split(exported.serve)
+    assert (flag, json.loads(decoding)) == ("--override-generation-config", {"temperature": 0, "repetition_penalty": 1})
+
+
+def test_a_merged_model_keeps_its_template_for_tools(trained, tmp_path):
+    adapter = shutil.copytree(trained.adapter, tmp_path / "adapter")
+    tiny.tokenizer(templates := {"default": tiny.CHAT_TEMPLATE, "tool_use": "{{ tools }}"}).save_pretrained(adapter)
+    assert AutoTokenizer.from_pretrained(pawl.export(adapter, tmp_path / "out").path).chat_template == templates
+
+
+def test_the_command_that_serves_an_adapter_has_room_for_its_highest_rank(tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"r": 8, "rank_pattern": {"q_proj": 24}}')
+    assert "--max-lora-rank 32 " in serve_command(tmp_path)
 
 
 def test_a_merged_model_stops_where_pawl_does(trained):

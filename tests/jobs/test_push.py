@@ -5,6 +5,7 @@ import socket
 from dataclasses import replace
 
 import pytest
+import torch
 from huggingface_hub import ModelCard, constants
 from typer.testing import CliRunner
 
@@ -63,6 +64,27 @@ def test_a_promoted_model_is_pushed_privately_in_one_commit_and_works_from_there
     assert set(hub.repos[REPO].files) == {file.name for file in run.model.iterdir()} | {"README.md"}
     answers = pawl.sample(hub.download(REPO, tmp_path / "copy"), "3 fish")
     assert answers == replace(pawl.sample(run.model, "3 fish"), base=None)
+
+
+def test_by_its_hub_name_a_merged_model_has_its_templates_and_its_float32(hub, run, tmp_path, monkeypatch, caplog):
+    merged = pawl.export(run.path, tmp_path / "wide", dtype="float32", push=REPO).path
+    snapshot = tmp_path / "cache/models--me--tuned/snapshots" / ("0" * 40)
+    snapshot.parent.mkdir(parents=True)
+    hub.download(REPO, snapshot)
+    (snapshot.parents[1] / "refs").mkdir()
+    (snapshot.parents[1] / "refs/main").write_text(snapshot.name)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("pawl.model.hardware.choose_dtype", lambda name, _: getattr(torch, name, torch.bfloat16))
+    caplog.set_level("INFO", "pawl")
+    assert pawl.sample(REPO, "3 fish") == replace(pawl.sample(merged, "3 fish"), base=None)
+    assert f"{REPO}: float32 on" in caplog.text
+
+
+def test_a_token_that_the_hub_repeats_is_masked(hub, run, monkeypatch):
+    monkeypatch.setattr(hub, "answer", lambda *_: (403, {"error": f"{TOKEN} has expired"}))
+    with pytest.raises(pawl.InputError, match=r"\(\*\*\* has expired"):
+        check_push(config(run))
 
 
 def test_train_checks_the_token_before_it_starts_and_pushes_at_its_end(hub, project, monkeypatch):
@@ -153,7 +175,8 @@ def test_the_champion_of_several_rounds_is_pushed_with_its_own_round_s_verdict(h
 
 def test_a_push_removes_an_earlier_model_s_files_and_no_others(hub, run):
     others = {"LICENSE": b"", "model/data.json": b"", "model.gguf": b"", "model-results.json": b""}
-    hub.repos[REPO] = Repo(private=True, files=others | {"model-00001-of-00002.safetensors": b""})
+    earlier = ("model-00001-of-00002.safetensors", "special_tokens_map.json", "additional_chat_templates/rag.jinja")
+    hub.repos[REPO] = Repo(private=True, files=others | dict.fromkeys(earlier, b""))
     pawl.export(run.path, push=REPO, adapter=True)
     pawl.export(run.path, push=REPO)
     assert set(hub.repos[REPO].files) == {file.name for file in run.model.iterdir()} | {"README.md", *others}

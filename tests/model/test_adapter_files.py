@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -42,6 +44,21 @@ def test_more_than_plain_lora_is_refused(settings, tmp_path):
         load_adapter(tmp_path, tiny.model())
 
 
+@pytest.mark.parametrize("start", ["astra", "OLoRA", "pissa_niter_4"])
+def test_every_start_that_changes_the_base_is_refused(start, tmp_path):
+    saved_by_peft(tmp_path)
+    config = tmp_path / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"init_lora_weights": start}))
+    with pytest.raises(InputError, match="more than plain LoRA"):
+        load_adapter(tmp_path, tiny.model())
+
+
+def test_a_pickled_adapter_is_refused(tmp_path):
+    get_peft_model(tiny.model(), LoraConfig()).save_pretrained(tmp_path, safe_serialization=False)
+    with pytest.raises(InputError, match="are a pickle"):
+        load_adapter(tmp_path, tiny.model())
+
+
 @pytest.mark.parametrize("changes", [{"hidden_size": 16}, {"num_hidden_layers": 1}])
 def test_an_adapter_for_another_model_is_refused(changes, tmp_path):
     saved_by_peft(tmp_path)
@@ -50,8 +67,11 @@ def test_an_adapter_for_another_model_is_refused(changes, tmp_path):
 
 
 def test_an_adapter_made_beside_a_vision_tower_fits_the_text_model(tmp_path):
-    get_peft_model(tiny.with_vision("qwen3_5"), LoraConfig(target_modules=["in_proj_z"])).save_pretrained(tmp_path)
-    assert list(load_adapter(tmp_path, tiny.model("qwen3_5_text"))) == ["model.layers.0.linear_attn.in_proj_z"]
+    alphas = {"model.language_model.layers.0.linear_attn.in_proj_z": 3}
+    settings = LoraConfig(target_modules=["in_proj_z"], alpha_pattern=alphas)
+    get_peft_model(tiny.with_vision("qwen3_5"), settings).save_pretrained(tmp_path)
+    adapter = load_adapter(tmp_path, tiny.model("qwen3_5_text"))
+    assert {path: lora.alpha for path, lora in adapter.items()} == {"model.layers.0.linear_attn.in_proj_z": 3}
 
 
 @pytest.mark.filterwarnings("ignore:Found unexpected adapter keys")

@@ -91,7 +91,9 @@ class ServerChat:
         while True:
             body = self._body(ask)
             try:
-                reply = await self._endpoint.call("/chat/completions", body, read=_reply, retries=self._settings.retries)
+                reply = await self._endpoint.call(
+                    "/chat/completions", body, read=_reply, retries=self._settings.retries
+                )
                 return self._with_opening_tag(reply)
             except Refused as refusal:
                 named = {field for field in self._optional & body.keys() if field in refusal.message}
@@ -136,7 +138,9 @@ class ServerChat:
             return "Use `mode: grade`, or a model that gives token probabilities."
         if refusal.status in (401, 403):
             variable = self._settings.api_key_env
-            return f"Check the key in {variable}." if variable else "Name the variable that holds its key in api_key_env."
+            return (
+                f"Check the key in {variable}." if variable else "Name the variable that holds its key in api_key_env."
+            )
         try:
             names = await self._endpoint.call("/models", read=lambda reply: [str(m["id"]) for m in reply["data"]])
         except (Unavailable, Refused):
@@ -154,7 +158,9 @@ def _reply(reply: Any) -> Reply:
     if message.get("refusal") or ending == "content_filter":
         raise Unanswered("the model declined, or the server's content filter withheld its reply")
     spent = max(0, int((reply.get("usage") or {}).get("total_tokens") or 0))
-    return Reply(whole_characters(_text(message.get("content") or "")), ending == "length", spent, _first_tokens(choice))
+    return Reply(
+        whole_characters(_text(message.get("content") or "")), ending == "length", spent, _first_tokens(choice)
+    )
 
 
 def _text(content: Any) -> str:

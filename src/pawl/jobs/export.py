@@ -1,6 +1,7 @@
 """`pawl export`: a merged model, or the adapter alone, ready to serve."""
 
 import gc
+import json
 import logging
 import shlex
 import shutil
@@ -16,7 +17,8 @@ from pawl.errors import InputError
 from pawl.files import staged_folder, user_path
 from pawl.jobs.push import push_folder
 from pawl.model import hardware, loading, quantized
-from pawl.model.adapter_files import load_adapter
+from pawl.model.adapter_files import CONFIG_FILE, load_adapter
+from pawl.model.loading import NOTE_FILE
 from pawl.model.merging import merge
 from pawl.model.ordinary_text import passage_tokens
 from pawl.model.renderer import Renderer
@@ -24,7 +26,8 @@ from pawl.runs.card import verdict_on
 from pawl.runs.checkpoints import TRAINING_FILES
 from pawl.runs.folder import RunFolder, read_json
 from pawl.runs.hub import Destination, check_access
-from pawl.runs.saved_model import NOTE_FILE, SavedModel, base_note, find_model, needs_float32, read_note, write_note
+from pawl.runs.saved_model import SavedModel, base_note, find_model, needs_float32, read_note, write_note
+from pawl.sampling.vllm.launch import room_for
 
 log = logging.getLogger(__name__)
 
@@ -120,8 +123,10 @@ def write_merged(adapter: Path, target: Path, base: ModelConfig, dtype: Dtype = 
     if model.dtype != dtypes[0]:
         log.info("Merged in float32, because %s would round part of the update away.", hardware.dtype_name(stored))
 
-    renderer = Renderer(tokenizer, base, loading.declared_eos_ids(base, model))
-    model.generation_config = _generation_config(note.get("sampling", {}), renderer)
+    # The adapter's tokenizer has the template already, and may have further ones by name, such as `tool_use`.
+    rendering = {"chat_template": "auto"} if own_tokenizer and base.chat_template != "none" else {}
+    renderer = Renderer(tokenizer, base.model_copy(update=rendering), loading.declared_eos_ids(base, model))
+    model.generation_config = _generation_config(note, renderer)
     with staged_folder(target) as staged:
         model.save_pretrained(staged)
         tokenizer.save_pretrained(staged)
@@ -146,26 +151,36 @@ def _base_as_trained(base: ModelConfig, trained_in: str) -> tuple[Any, torch.dty
     return model, config.dtype or torch.bfloat16
 
 
-def _generation_config(sampling: dict[str, Any], renderer: Renderer) -> GenerationConfig:
-    """The gate's decoding in place of the base's defaults, so that what is served is what was measured."""
+def _gated_decoding(note: dict[str, Any]) -> dict[str, Any]:
+    """To stand in for the base's defaults, so that what is served is what was measured. Greedy has no temperature."""
+    sampling = note.get("sampling", {})
     drawn = ("temperature", "top_p", "top_k", "min_p") if sampling.get("temperature") else ()
+    return {key: sampling[key] for key in (*drawn, "repetition_penalty") if key in sampling}
+
+
+def _generation_config(note: dict[str, Any], renderer: Renderer) -> GenerationConfig:
+    decoding = _gated_decoding(note)
     return GenerationConfig(
         bos_token_id=renderer.tokenizer.bos_token_id,
         eos_token_id=sorted(renderer.stop_ids) or None,
         pad_token_id=renderer.tokenizer.pad_token_id,
-        do_sample=bool(drawn),
-        **{key: sampling[key] for key in (*drawn, "repetition_penalty") if key in sampling},
+        do_sample="temperature" in decoding,
+        **decoding,
     )
 
 
 def serve_command(folder: Path) -> str:
     saved = find_model(folder)
     if saved.adapter is None:
-        dtype = ["--dtype", "float32"] if needs_float32(folder) else []
-        return shlex.join(["vllm", "serve", str(folder), "--host", "127.0.0.1", *dtype])
-    rank = read_json(folder / "adapter_config.json")["r"]
-    limit = next((size for size in (8, 16, 32, 64, 128, 256, 320) if size >= rank), 512)  # vLLM takes only these
-    options = ["--enable-lora", "--max-lora-rank", str(limit), "--lora-modules", f"tuned={folder}"]
-    options += ["--revision", saved.weights.revision] if saved.weights.revision else []
-    options += ["--quantization", "bitsandbytes"] if saved.weights.quantize == "4bit" else []
-    return shlex.join(["vllm", "serve", saved.weights.name or "BASE", "--host", "127.0.0.1", *options])
+        name, options = str(folder), ["--dtype", "float32"] if needs_float32(folder) else []
+    else:
+        config = read_json(folder / CONFIG_FILE)
+        rank = room_for(max([config["r"], *(config.get("rank_pattern") or {}).values()]))
+        name = saved.weights.name or "BASE"
+        options = ["--enable-lora", "--max-lora-rank", str(rank), "--lora-modules", f"tuned={folder}"]
+        options += ["--revision", saved.weights.revision] if saved.weights.revision else []
+        options += ["--quantization", "bitsandbytes"] if saved.weights.quantize == "4bit" else []
+    if "sampling" in saved.note:  # vLLM ignores `do_sample`, and an adapter's base has defaults of its own
+        decoding = json.dumps({"temperature": 0} | _gated_decoding(saved.note))
+        options += ["--generation-config", "vllm", "--override-generation-config", decoding]
+    return shlex.join(["vllm", "serve", name, "--host", "127.0.0.1", *options])

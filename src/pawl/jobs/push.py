@@ -1,19 +1,18 @@
 """Pushing a run's result, or an export, to the Hub."""
 
-import json
 import logging
 import shlex
 from pathlib import Path
-from typing import Any
 
 from pawl.config.settings import Config
 from pawl.errors import RunError
 from pawl.model.adapter_files import CONFIG_FILE
+from pawl.model.loading import NOTE_FILE
 from pawl.runs.card import model_card, verdict_on
 from pawl.runs.checkpoints import TRAINING_FILES
 from pawl.runs.folder import RunFolder, read_json
 from pawl.runs.hub import Destination, check_access, is_hub_name, upload
-from pawl.runs.saved_model import NOTE_FILE, find_model
+from pawl.runs.saved_model import as_json, find_model
 
 log = logging.getLogger(__name__)
 
@@ -63,9 +62,9 @@ def push_folder(folder: Path, to: Destination) -> str:
     files["README.md"] = model_card(to.repo, public_base, saved.note, verdict, bool(saved.adapter)).encode()
     if saved.note:
         evidence = {"gate": verdict.to_json()} if verdict else {}
-        files[NOTE_FILE] = _json(saved.note | evidence | {"base": saved.note.get("base", {}) | {"name": public_base}})
+        files[NOTE_FILE] = as_json(saved.note | evidence | {"base": saved.note.get("base", {}) | {"name": public_base}})
     if saved.adapter:
-        files[CONFIG_FILE] = _json(read_json(folder / CONFIG_FILE) | {"base_model_name_or_path": public_base})
+        files[CONFIG_FILE] = as_json(read_json(folder / CONFIG_FILE) | {"base_model_name_or_path": public_base})
 
     log.info("Pushing the %s to %s.", "adapter" if saved.adapter else "merged model", to.repo)
     try:
@@ -76,7 +75,3 @@ def push_folder(folder: Path, to: Destination) -> str:
         raise RunError(f"{error}\nNothing is lost. To push it again:\n  {again}") from error
     log.info("Pushed to %s", address)
     return address
-
-
-def _json(data: dict[str, Any]) -> bytes:
-    return (json.dumps(data, indent=2, ensure_ascii=False) + "\n").encode()

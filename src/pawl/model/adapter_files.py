@@ -20,8 +20,13 @@ CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 
 _PREFIX = "base_model.model."
 _KEY = re.compile(rf"{re.escape(_PREFIX)}(.+)\.lora_[AB]\.weight")
-_CHANGES_THE_BASE = re.compile("pissa|olora|corda|loftq|lora_ga")
-_OTHER_KINDS = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "target_parameters")
+_PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+"""The values of `init_lora_weights` that leave the base as it is. PiSSA and its kin take their start out of it."""
+_OTHER_KINDS = (
+    *("use_dora", "use_qalora", "use_bdlora", "arrow_config", "kasa_config"),
+    *("alora_invocation_tokens", "layer_replication", "target_parameters"),
+)
+_WITH_VISION = "model.language_model."
 
 
 def save_adapter(adapter: Adapter, folder: Path, model: Any, base: ModelConfig, only_for_vllm: bool = False) -> None:
@@ -37,7 +42,7 @@ def save_adapter(adapter: Adapter, folder: Path, model: Any, base: ModelConfig, 
     named = {path for path, _ in model.named_modules() if any(matches(path, name) for name in names)}
     in_config, in_file = "model.", ["model."]
     if _is_published_with_vision(model):
-        in_config, in_file = "", ["model.language_model.", *([] if only_for_vllm else in_file)]
+        in_config, in_file = "", [_WITH_VISION, *([] if only_for_vllm else in_file)]
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -65,6 +70,9 @@ def save_adapter(adapter: Adapter, folder: Path, model: Any, base: ModelConfig, 
 
 def load_adapter(folder: Path, model: Any) -> Adapter:
     """Read a plain LoRA adapter, and check that it fits `model` (which may be a skeleton)."""
+    if (folder / "adapter_model.bin").exists() and not (folder / WEIGHTS_FILE).exists():
+        fix = "Load it with PEFT and save it again, which writes safetensors."
+        raise InputError(f"Its weights are a pickle, which pawl does not read. {fix}", str(folder))
     try:
         config = json.loads((folder / CONFIG_FILE).read_text(encoding="utf-8"))
         alphas, weights = _alphas(config), load_file(folder / WEIGHTS_FILE)
@@ -72,7 +80,9 @@ def load_adapter(folder: Path, model: Any) -> Adapter:
         cause = f"Cannot read the adapter: {error}. It needs a whole {CONFIG_FILE} and {WEIGHTS_FILE}."
         raise InputError(cause, str(folder)) from error
     beyond = [key for key in _OTHER_KINDS if config.get(key)] + [key for key in weights if not _KEY.fullmatch(key)]
-    if beyond := beyond + _CHANGES_THE_BASE.findall(str(config.get("init_lora_weights"))):
+    if (start := str(config.get("init_lora_weights")).lower()) not in _PLAIN_STARTS:
+        beyond.append(start)
+    if beyond:
         raise InputError(f"This is more than plain LoRA ({beyond[0]}). Merge it with PEFT, and use that.", str(folder))
 
     adapter, layers = {}, linear_layers(model)
@@ -86,7 +96,8 @@ def load_adapter(folder: Path, model: Any) -> Adapter:
         rank = down.numel() // inputs if down is not None else 0
         if down is None or up is None or not rank or (up.shape, down.shape) != ((outputs, rank), (rank, inputs)):
             raise _misfit(path, config, folder)
-        alpha = next(alpha for pattern, alpha in alphas if pattern.fullmatch(path))
+        names = (path, _moved(path, _WITH_VISION))
+        alpha = next(alpha for pattern, alpha in alphas if any(map(pattern.fullmatch, names)))
         adapter[path] = Lora(down.float(), up.float(), alpha * (math.sqrt(rank) if config.get("use_rslora") else 1))
     if weights or not adapter:
         raise _misfit(next(iter(weights), "no weights"), config, folder)

@@ -9,8 +9,9 @@ from typing import Any
 from huggingface_hub import ModelCardData
 
 from pawl.errors import InputError
+from pawl.model.loading import NOTE_FILE
 from pawl.runs.folder import RunFolder
-from pawl.runs.saved_model import NOTE_FILE, read_note
+from pawl.runs.saved_model import read_note
 from pawl.verdict.paired import Comparison
 from pawl.verdict.record import Verdict
 

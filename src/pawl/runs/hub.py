@@ -10,13 +10,15 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, Mo
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
+from pawl.endpoint import shown
 from pawl.errors import InputError, RunError
 
 TIMEOUT = 60
 
 # Loaders go by which of these exist, so one left from an earlier push could be loaded in place of the new model.
 _DECIDES_WHAT_LOADS = re.compile(
-    r"(adapter_|generation_)?config\.json|chat_template\.jinja"
+    r"((adapter_|generation_|tokenizer_)?config|tokenizer|special_tokens_map|added_tokens|pawl)\.json"
+    r"|(chat_template|additional_chat_templates/[^/]+)\.jinja"
     r"|(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 )
 _NEW_TOKEN = "Set HF_TOKEN to a token with write access, or run `hf auth login`."
@@ -45,7 +47,7 @@ def check_access(to: Destination, place: str) -> None:
     try:
         obstacle = _obstacle(HfApi(), to)
     except Exception as error:  # the client's errors have no common class
-        obstacle = _explained(error)
+        obstacle = explained(error)
     if obstacle:
         raise InputError(f"Cannot push to {to.repo}. {obstacle}", place)
 
@@ -64,7 +66,7 @@ def upload(files: Mapping[str, Path | bytes], to: Destination) -> str:
         additions = [CommitOperationAdd(name, content) for name, content in files.items()]
         api.create_commit(to.repo, [*additions, *map(CommitOperationDelete, stale)], commit_message="Upload with pawl")
     except Exception as error:
-        raise RunError(f"The push to {to.repo} failed. {_explained(error)}") from error
+        raise RunError(f"The push to {to.repo} failed. {explained(error)}") from error
     return f"{api.endpoint}/{to.repo}"
 
 
@@ -101,14 +103,17 @@ def _may_create(account: Mapping[str, Any], owner: str) -> bool:
     return token.get("role") != "read" and owner in [name.lower() for name in (account["name"], *teams)]
 
 
-def _explained(error: Exception) -> str:
+def explained(error: Exception) -> str:
     if isinstance(error, RunError):
         return str(error)
     if isinstance(error.__cause__, HfHubHTTPError) and not isinstance(error, HfHubHTTPError):
-        return _explained(error.__cause__)
+        return explained(error.__cause__)
     if isinstance(error, HfHubHTTPError):
-        status, said = error.response.status_code, (error.server_message or "").partition("\n")[0][:300].rstrip(".")
+        status, said = error.response.status_code, _first_line(error.server_message or "")
         answer = f"The Hub answered {status}{f' ({said})' if said else ''}."
         return f"{answer} {_NEW_TOKEN}" if status in (401, 403) else answer
-    cause = str(error).strip().partition("\n")[0][:300].rstrip(".") or type(error).__name__
-    return f"The Hub's client says: {cause}."
+    return f"The Hub's client says: {_first_line(str(error)) or type(error).__name__}."
+
+
+def _first_line(text: str) -> str:
+    return shown(text.strip().partition("\n")[0], get_token()).rstrip(".")

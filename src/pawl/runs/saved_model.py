@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
 from pydantic import ValidationError
 
 from pawl.config.envs import ServerEnv, Task
@@ -14,13 +14,15 @@ from pawl.config.paths import CODE_IN_A_FILE
 from pawl.config.settings import Config, ModelConfig
 from pawl.errors import InputError
 from pawl.files import user_path
-from pawl.model.adapter_files import CONFIG_FILE
+from pawl.model.adapter_files import CONFIG_FILE, WEIGHTS_FILE
+from pawl.model.loading import NOTE_FILE
 from pawl.runs.checkpoints import checkpoint_folders
 from pawl.runs.folder import FORMAT, RunFolder, read_json
+from pawl.runs.hub import explained
 
 log = logging.getLogger(__name__)
 
-NOTE_FILE, TEMPLATE_FILE = "pawl.json", "chat_template.jinja"
+TEMPLATE_FILE = "chat_template.jinja"
 _SERVED = {"max_completion_length", "stop", "top_p", "top_k", "min_p", "repetition_penalty"}
 
 
@@ -41,7 +43,8 @@ class SavedModel:
 def find_model(name: str | Path) -> SavedModel:
     """`name` is a Hub name, a model folder, an adapter folder or a run folder."""
     folder = _folder(name)
-    note = read_note(folder) if folder else {}
+    noted = folder or _folder_with(str(name), NOTE_FILE)
+    note = read_note(noted) if noted else {}
     rendering = {key: note[key] for key in ("chat_template", "chat_template_kwargs") if key in note}
     if folder and (folder / TEMPLATE_FILE).exists() and rendering.get("chat_template") != "none":
         rendering["chat_template"] = str(folder / TEMPLATE_FILE)
@@ -54,7 +57,12 @@ def find_model(name: str | Path) -> SavedModel:
 
 
 def needs_float32(folder: Path) -> bool:
-    """Whether pawl merged this model in float32. Loaded in 16 bits, it would lose what that kept."""
+    """Whether pawl merged this model in float32. Loaded in 16 bits, it would lose what that kept.
+
+    A Hub name stands for its files in the cache, once `find_model` has fetched the note and the config has been read.
+    """
+    if not folder.is_dir() and isinstance(cached := try_to_load_from_cache(folder.as_posix(), "config.json"), str):
+        folder = Path(cached).parent
     return (folder / NOTE_FILE).exists() and read_json(folder / "config.json").get("dtype") == "float32"
 
 
@@ -94,7 +102,11 @@ def read_note(folder: Path) -> dict[str, Any]:
 
 
 def write_note(folder: Path, note: dict[str, Any]) -> None:
-    (folder / NOTE_FILE).write_text(json.dumps(note, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    (folder / NOTE_FILE).write_bytes(as_json(note))
+
+
+def as_json(data: dict[str, Any]) -> bytes:
+    return (json.dumps(data, indent=2, ensure_ascii=False) + "\n").encode()
 
 
 def _folder(name: str | Path) -> Path | None:
@@ -117,10 +129,17 @@ def _folder(name: str | Path) -> Path | None:
 
 
 def _hub_adapter(name: str) -> Path | None:
+    if _folder_with(name, CONFIG_FILE) is None:
+        return None
     try:
-        hf_hub_download(name, CONFIG_FILE)
+        return Path(snapshot_download(name, allow_patterns=["*.json", "*.jinja", "*.txt", "*.model", WEIGHTS_FILE]))
+    except Exception as error:  # the client's errors have no common class
+        raise InputError(f"The adapter cannot be downloaded. {explained(error)}", name) from error
+
+
+def _folder_with(name: str, file: str) -> Path | None:
+    """Download one file from the Hub. None if it is not to be had."""
+    try:
+        return Path(hf_hub_download(name, file)).parent
     except Exception:  # whatever the cause, loading it as a full model will either work or explain it
         return None
-    return Path(
-        snapshot_download(name, allow_patterns=["*.json", "*.jinja", "*.txt", "*.model", "adapter_model.safetensors"])
-    )
