@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from pawl.chat.chat import Ask, Reply
+from pawl.warn_once import WarnOnce
 
 log = logging.getLogger(__name__)
 
@@ -15,7 +16,7 @@ log = logging.getLogger(__name__)
 class ReplyCache:
     def __init__(self, folder: Path, identity: str) -> None:
         self._folder, self._identity = folder, identity
-        self._has_warned = False
+        self._warn_once = WarnOnce(log)
 
     def get(self, ask: Ask) -> Reply | None:
         try:
@@ -31,9 +32,7 @@ class ReplyCache:
             staged.write_text(json.dumps(asdict(reply)), encoding="utf-8")
             staged.replace(path)
         except OSError as error:
-            if not self._has_warned:
-                log.warning("Replies cannot be kept in %s: %s.", self._folder, error.strerror)
-            self._has_warned = True
+            self._warn_once("Replies cannot be kept in %s: %s.", self._folder, error.strerror)
 
     def _path(self, ask: Ask) -> Path:
         question = {name: value for name, value in asdict(ask).items() if name != "group"}

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
-from pydantic import ValidationError
 
 from pawl.config.envs import ServerEnv, Task
 from pawl.config.paths import CODE_IN_A_FILE
@@ -95,8 +94,11 @@ def base_note(base: ModelConfig) -> dict[str, Any]:
 def read_note(folder: Path) -> dict[str, Any]:
     note = read_json(folder / NOTE_FILE) if (folder / NOTE_FILE).exists() else {}
     try:
-        ModelConfig(name="", dtype=note.get("trained_in", "auto"), quantize=note.get("base", {}).get("quantize"))
-    except (AttributeError, ValidationError):
+        held = {"dtype": note.get("trained_in", "auto"), "quantize": note.get("base", {}).get("quantize")}
+        ModelConfig(name="", chat_template_kwargs=note.get("chat_template_kwargs", {}), **held)
+        if note.get("chat_template", "auto") not in ("auto", "none"):  # anything else would name a file on this machine
+            raise ValueError
+    except (AttributeError, ValueError):
         raise InputError("This is not as pawl wrote it. Restore it from a copy.", str(folder / NOTE_FILE)) from None
     return note
 

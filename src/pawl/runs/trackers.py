@@ -22,6 +22,7 @@ from typing import Any
 from pawl.config.settings import Config
 from pawl.errors import InputError
 from pawl.runs.trackers_lines import Line, completions, scalars, verdict_summary
+from pawl.warn_once import WarnOnce
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +113,7 @@ class _Link:
     def __init__(self, name: str, folder: Path, start: Mapping[str, Any]) -> None:
         self._name, self._log = name, folder / "pawl.log"
         self._outbox: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        self._has_warned = False
+        self._warn_once = WarnOnce(log)
         folder.mkdir(parents=True, exist_ok=True)
         with self._log.open("ab") as errors:
             self._process = subprocess.Popen(
@@ -163,6 +164,4 @@ class _Link:
             self._warn(f"ended with exit code {code}")
 
     def _warn(self, what: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            log.warning("%s %s. The run and its own logs are not affected. See %s.", self._name, what, self._log)
+        self._warn_once("%s %s. The run and its own logs are not affected. See %s.", self._name, what, self._log)

@@ -13,6 +13,7 @@ from pawl.envs.env import as_text
 from pawl.episode import Message, Row, Tools
 from pawl.errors import InputError
 from pawl.usercode import load_object, place_of, summary
+from pawl.warn_once import WarnOnce
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ class Wording:
         is_function = _FUNCTION.fullmatch(prompt := task.prompt or "")
         self._function = load_object(prompt) if is_function else None
         self._template = RowTemplate(prompt, f"{setting}.prompt", constants) if prompt and not is_function else None
-        self._has_warned = False
+        self._warn_once = WarnOnce(log)
 
     def opening(self, observation: Any, place: str) -> tuple[Message, ...]:
         """Raises InputError."""
@@ -47,9 +48,7 @@ class Wording:
         try:
             return {"role": "user", "content": self._prompt(observation, place)}
         except InputError as error:
-            if not self._has_warned:
-                self._has_warned = True
-                log.warning("%s Such observations of later turns are shown as JSON.", error)
+            self._warn_once("%s Such observations of later turns are shown as JSON.", error)
             return {"role": "user", "content": as_text(without(observation))}
 
     def _prompt(self, observation: Any, place: str) -> str:
