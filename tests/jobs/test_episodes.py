@@ -195,3 +195,8 @@ def test_the_tools_example_pays_an_episode_that_calls_and_then_answers(base, tmp
     assert {episode["reward"] for episode in episodes} == {0, 1}
     assert max(step["logprob_gap"] for step in lines(run_dir / "metrics.jsonl")) < 1e-3
     assert (run_dir / "gate.json").exists()
+
+    asked = []
+    monkeypatch.setattr(Renderer, "answer", lambda self, prompt_ids, _: asked.append(self.decode(prompt_ids)) or "")
+    pawl.sample(run_dir, "Whose is order 5?")
+    assert ["Look up an order." in prompt for prompt in asked] == [True, True]

@@ -70,7 +70,8 @@ def begin_run(
     policy, base = stage.policy, stage.blueprint.base
     is_fresh = not config.model.adapter and (command == "sft" or not config.sft)
     began_from = None if is_fresh else _digest(start)
-    if folder.manifest.get("start", began_from) != began_from and not folder.failed_at_once():
+    earlier = {} if folder.failed_at_once() else folder.manifest
+    if earlier.get("start", began_from) != began_from:
         cause = "The adapter or warm start that this run began from has changed, and it is the gate's incumbent."
         raise InputError(f"{cause} Restore it, or choose another run.dir.", str(folder.path))
     libraries: dict[str, Any] = {name: version(name) for name in ("torch", "transformers", "tokenizers")}
@@ -78,7 +79,7 @@ def begin_run(
         command=command,
         status="running",
         reason=None,
-        started=folder.manifest.get("started", now()),
+        started=earlier.get("started", now()),
         versions={"pawl": __version__, "python": platform.python_version(), **libraries},
         hardware={"device": hardware.describe(policy.device), "dtype": hardware.dtype_name(policy.dtype)},
         model={"name": base.name, "revision": base.revision, "path": "fast" if policy.shares_prefixes else "plain"},
@@ -215,8 +216,8 @@ class Course:
         return True
 
     def _write_adapter(self, folder: Path) -> None:
-        base = self._stage.blueprint.base
+        base = (blueprint := self._stage.blueprint).base
         save_adapter(self.learner.adapter, folder, self._stage.policy.model, base)
-        write_note(folder, note_for(self._config, base))
+        write_note(folder, note_for(self._config, base) | ({"tools": blueprint.tools} if blueprint.tools else {}))
         if base.chat_template not in ("auto", "none"):
-            write_text(folder / TEMPLATE_FILE, self._stage.blueprint.prompter.renderer.tokenizer.chat_template)
+            write_text(folder / TEMPLATE_FILE, blueprint.prompter.renderer.tokenizer.chat_template)

@@ -156,3 +156,23 @@ def test_the_example_fits_its_server_and_demonstrates_no_held_out_problem(picker
     demonstrations = lines(tmp_path / "demonstrations.jsonl")
     assert {row["system"] for row in demonstrations} == {row.messages[0]["content"] for row in job.splits.confirm}
     assert {row["prompt"] for row in demonstrations}.isdisjoint(r.messages[1]["content"] for r in job.splits.confirm)
+
+
+def test_sample_words_a_prompt_as_the_chosen_task_did(picker, tmp_path):
+    tasks = [
+        {"name": "first", "reset": {"offset": 0}, "prompt": "Case {{ observation.case }}"},
+        {"name": "second", "reset": {"offset": 1000}, "system": "Pick well."},
+    ]
+    overrides = ("data.system=Pick.", "train.max_steps=1", "run.eval_steps=0", "gate.enabled=false", "run.merge=false")
+    with flat_server(FlatMostly()) as url:
+        run_dir = pawl.train(config(picker, tmp_path, url, "http", 2, tasks=tasks), *overrides).run_dir
+
+    def shown(prompt, task=None):
+        return [message["content"] for message in pawl.sample(run_dir, prompt, task=task).messages]
+
+    assert shown('{"observation": {"case": 7}}') == ["Pick.", "Case 7"]
+    assert shown('{"case": 7}', "second") == ["Pick well.", '{"case": 7}']
+    with pytest.raises(InputError, match="no prompt template"):
+        shown({"observation": {"case": 7}}, "second")
+    with pytest.raises(InputError, match="Choose from: first, second"):
+        shown("Case 7", "third")

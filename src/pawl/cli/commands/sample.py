@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 def command(
     model: Model,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="It fills the template that the model trained with.")],
+    task: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Which of env.tasks words the prompt. Default: the first.")
+    ] = None,
     temperature: Annotated[float, typer.Option(help="0 takes the likeliest token.")] = 0.0,
     max_tokens: Annotated[int | None, typer.Option(help="Default: the limit in training.")] = None,
     seed: int = 0,
@@ -28,7 +31,7 @@ def command(
     """Show answers from the trained model and from its base, side by side."""
     with terminal(json) as show:
         options: dict[str, Any] = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed, "device": device}
-        answers = pawl.sample(model, prompt, **options, trust_remote_code=trust_remote_code)
+        answers = pawl.sample(model, prompt, task=task, **options, trust_remote_code=trust_remote_code)
         show(vars(answers), _summary(answers))
 
 
