@@ -108,3 +108,10 @@ def test_on_one_device_the_groups_ahead_are_sampled_before_the_trainer_takes_its
     monkeypatch.setattr(Learner, "step", learn)
     pawl.train(project, *GATE_OFF, "train.max_staleness=2")
     assert waiting == [0] * 8
+
+
+def test_a_step_counts_its_own_cut_prompts_and_not_those_ahead_or_on_the_watch_rows(project):
+    limit = f"sampling.max_prompt_length={pawl.check(project).prompt_tokens['min'] - 1}"
+    settings = (limit, "train.max_staleness=2", "train.max_steps=3", "run.eval_steps=1", "sampling.num_generations=2")
+    metrics, _ = logs(pawl.train(project, *GATE_OFF, *settings).run_dir)
+    assert [line["truncated_prompts"] for line in metrics] == [4, 4, 4]

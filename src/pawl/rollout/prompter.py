@@ -33,8 +33,7 @@ class Prompter:
                 f"Lower sampling.max_completion_length{' or max_prompt_length' * bool(settings.max_prompt_length)}."
             )
         self.limit = settings.max_prompt_length or room
-        self.truncated = 0
-        """How many times `encode` has cut a prompt."""
+        self._has_cut = False
         self._last: tuple[tuple[Sequence[Message], Tools], Tokens] | None = None
         self.decoding = Decoding(
             max_tokens=settings.max_completion_length,
@@ -57,14 +56,18 @@ class Prompter:
         if self._last is None or self._last[0] != asked:  # the members of a group ask one after another
             ids = self.renderer.encode(messages, tools)
             if len(ids) > self.limit:
-                if not self.truncated:
+                if not self._has_cut:
                     log.warning(
                         "A prompt has %d tokens. Such prompts are cut from the left to %d.", len(ids), self.limit
                     )
-                self.truncated += 1
+                self._has_cut = True
                 ids = self.renderer.encode(self.fitted(messages, tools), tools)
             self._last = asked, ids
         return self._last[1]
+
+    def was_cut(self, messages: Sequence[Message], tools: Tools = ()) -> bool:
+        """For an opening that has been through `encode`. This costs nothing in a run that cuts none."""
+        return self._has_cut and len(self.renderer.encode(messages, tools)) > self.limit
 
     def fitted(self, messages: Sequence[Message], tools: Tools = ()) -> Sequence[Message]:
         """What `encode` keeps of an opening. Later turns go on from that."""

@@ -41,7 +41,7 @@ class Scheduler:
         self._rows, self._player, self._scorer, self._settings = rows, player, scorer, settings
         self._next_draw = first_draw
         self._queue: deque[asyncio.Task[Group]] = deque()
-        self._dropped, self._truncated = 0, player.prompter.truncated
+        self._dropped = 0
         in_time = (settings.max_staleness + 1) * settings.prompts_per_step
         self._inflight = settings.max_inflight or in_time
         self._places = asyncio.Semaphore(self._inflight)
@@ -58,10 +58,8 @@ class Scheduler:
             tied = list(filter(is_tied, groups))
             groups = [group for group in groups if not is_tied(group)] + await self._take(len(tied), state)
             replaced += tied
-        truncated = self._player.prompter.truncated
-        batch = Batch(tuple(groups), tuple(replaced), truncated - self._truncated, self._dropped)
-        self._dropped, self._truncated = 0, truncated
-        return batch
+        dropped, self._dropped = self._dropped, 0
+        return Batch(tuple(groups), tuple(replaced), sum(map(self._was_cut, groups + replaced)), dropped)
 
     async def aclose(self) -> None:
         await cancel(self._queue)
@@ -78,6 +76,10 @@ class Scheduler:
         self._dropped += sum(len(group.episodes) for group in stale)
         again = {group.draw: group for group in await all_of(self._scored(group.draw, state) for group in stale)}
         return [again.get(group.draw, group) for group in groups]
+
+    def _was_cut(self, group: Group) -> bool:
+        played = next((episode for episode in group.episodes if episode.turns), None)
+        return played is not None and self._player.prompter.was_cut(played.opening, group.row.tools)
 
     async def _scored(self, draw: int, state: TrainerState) -> Group:
         row = self._rows[row_index(draw, len(self._rows), self._settings.seed)]

@@ -9,8 +9,8 @@ from pawl.episode import Turn
 from pawl.model.lora import Adapter
 from pawl.sampling.sampler import Request, Sampler
 
-_TIME_TO_ASK = 0.01
-"""Seconds for episodes that have just been launched to make their first request."""
+_ROUNDS_TO_ASK = 16
+"""An episode that waits for nothing asks for its next turn within this many rounds of the event loop."""
 
 
 class TimedSampler:
@@ -26,9 +26,12 @@ class TimedSampler:
         return before + (time.perf_counter() - since if requests else 0)
 
     async def drained(self) -> None:
-        """Returns once it has nothing to do."""
-        await asyncio.sleep(_TIME_TO_ASK)
-        if self._state[0]:
+        """Returns once it has nothing to do. An episode that is waiting for its environment is not waited for."""
+        while True:
+            for _ in range(_ROUNDS_TO_ASK):
+                await asyncio.sleep(0)
+            if not self._state[0]:
+                return
             self._is_idle.clear()
             await self._is_idle.wait()
 
