@@ -10,7 +10,7 @@ from rich.console import Console
 from typer.testing import CliRunner
 
 import pawl
-from pawl.cli.live import Reporter
+from pawl.cli.live import Reporter, Trend
 from pawl.cli.main import app
 from pawl.jobs.progress import Progress
 from tests.projects import GATE_OFF, lines
@@ -125,6 +125,22 @@ def test_the_live_view_shows_progress_trend_held_out_score_and_answers(trained):
         reporter.emit(logging.makeLogRecord({"progress": progress}))
     screen = console.file.getvalue()
     assert all(part in screen for part in ("8/8", "1:15 left", "▁", "█", "accuracy 0.5", "q -> \\x1b]0;[bold]a"))
+
+
+def test_a_loss_that_is_not_finite_does_not_break_the_live_view():
+    console = Console(file=io.StringIO(), force_terminal=True, force_interactive=True, width=100)
+    reporter = Reporter(console, console)
+    for step, loss in enumerate([1.0, float("nan"), float("inf")], 1):
+        metrics = {"step": step, "loss": loss, "grad_norm": None, "step_seconds": 1}
+        reporter.emit(logging.makeLogRecord({"progress": Progress(metrics, 3, 0, None, ())}))
+    assert "3/3" in console.file.getvalue()
+
+
+def test_the_trend_of_a_long_run_keeps_its_shape_in_the_panel_s_width():
+    trend = Trend()
+    for step in range(10_000):
+        trend.add(7 if 4096 <= step < 8192 else 5)
+    assert trend.sparkline() == "▁" * 8 + "█" * 8 + "▁" * 4
 
 
 def test_every_command_is_a_function_and_the_shell_can_complete_it():

@@ -129,6 +129,22 @@ def test_the_key_reaches_no_file_and_no_message_though_the_server_repeats_it(pro
     assert KEY not in caplog.text
 
 
+def test_the_held_out_answers_are_saved_with_a_comparing_judge_s_scores(project):
+    with serving(in_turn("Ranking: 1 > 2")) as server:
+        run = pawl.train(project, "train.max_steps=1", "data.eval_size=3", metrics=[judge(server, mode="rank")])
+    pairs = lines(run.run_dir / "answers.jsonl")
+    assert [(pair["before"]["score"], pair["after"]["score"]) for pair in pairs] == [(0.5, 0.5)] * 3
+
+
+def test_a_judge_may_move_between_rounds_but_not_change(project):
+    settings = ("train.max_steps=1", "data.eval_size=3", "run.merge=false")
+    with serving(grading) as first, serving(grading) as second:
+        pawl.improve(project, *settings, rounds=1, metrics=[judge(first)])
+        with pytest.raises(pawl.InputError, match=r"gate\.metrics\.0\.model was 'large' and is now 'small', and"):
+            pawl.improve(project, *settings, rounds=2, resume=True, metrics=[judge(second, model="small")])
+        assert len(pawl.improve(project, *settings, rounds=2, resume=True, metrics=[judge(second)]).rounds) == 2
+
+
 def test_at_the_gate_a_comparing_judge_sees_both_orders(project, trained):
     with serving(in_turn("Ranking: 1 > 2")) as server:
         verdict = pawl.gate(project, candidate=trained.adapter, metrics=[judge(server, mode="rank")])

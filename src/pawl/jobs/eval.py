@@ -83,4 +83,5 @@ async def _sit(job: Job, model: str | Path | None) -> Sheet:
         contestants["rival"] = contestant(job, None)
     async with entered(job, contestants) as entrants:
         sheets = await exam.sit(await seated(entrants), exam.measures)
-        return (await exam.compared(sheets[-1], sheets[0], exam.measures))[1]
+        await exam.compare(sheets[-1], sheets[0], exam.measures)
+        return sheets[0]

@@ -53,8 +53,8 @@ class Sheet:
 
     groups: Mapping[int, Group]
     """Its answers, by the `id` of their row."""
-    scores: Mapping[Measure, Sequence[float | None]]
-    """For each distinct prompt. A measure that compares models has none until `Exam.compared`."""
+    scores: dict[Measure, Sequence[float | None]]
+    """For each distinct prompt. A measure that compares models has those of the latest `Exam.compare`."""
 
 
 @dataclass(frozen=True)
@@ -139,10 +139,8 @@ class Exam:
             for index in range(len(players))
         ]
 
-    async def compared(
-        self, before: Sheet, after: Sheet, measures: Sequence[Measure] | None = None
-    ) -> tuple[Sheet, Sheet]:
-        """Both sheets with the scores of the measures that rank one model's answer against the other's."""
+    async def compare(self, before: Sheet, after: Sheet, measures: Sequence[Measure] | None = None) -> None:
+        """Enter on both sheets the scores of the measures that rank one model's answer against the other's."""
 
         async def duel(measure: Measure, alike: Sequence[Row]) -> list[list[float | None]]:
             sides = [(before.groups[id(row)], after.groups[id(row)]) for row in alike]
@@ -153,13 +151,11 @@ class Exam:
             ]
             return await all_of(self._rewards(measure, pair) for pair in pairs)
 
-        scores = dict(before.scores), dict(after.scores)
         for measure in dict.fromkeys(measures or [*self.measures, self.training]):
             if measure.scorer.compares:
                 duels = await all_of(duel(measure, alike) for alike in measure.prompts)
-                for side in (0, 1):
-                    scores[side][measure] = [_mean([pair[side] for pair in pairs]) for pairs in duels]
-        return Sheet(before.groups, scores[0]), Sheet(after.groups, scores[1])
+                for side, sheet in enumerate((before, after)):
+                    sheet.scores[measure] = [_mean([pair[side] for pair in pairs]) for pairs in duels]
 
     def types(self, scores: Sequence[float | None]) -> dict[str, list[float | None]]:
         """The deciding metric's scores, by `gate.by` or by task."""
@@ -203,8 +199,8 @@ class Exam:
         deciding = self.measures[0]
 
         def side(sheet: Sheet, index: int, row: Row) -> dict[str, Any]:
-            episode, scores = sheet.groups[id(row)].episodes[0], sheet.scores.get(deciding)
-            return {"messages": episode.messages, "opening": len(episode.opening), "score": scores and scores[index]}
+            episode, score = sheet.groups[id(row)].episodes[0], sheet.scores[deciding][index]
+            return {"messages": episode.messages, "opening": len(episode.opening), "score": score}
 
         for index, (row, *_) in enumerate(deciding.prompts):
             sides = {"before": side(before, index, row), "after": side(after, index, row)}

@@ -65,11 +65,8 @@ def gate(
         job.require_held_out_rows()
         if leak := leak_into(job.confirm, candidate):
             raise InputError(f"{leak} Gate it on rows that it has not seen: set data.eval.")
-        if (
-            incumbent is None
-            and job.config.sft
-            and (warm := RunFolder(RunFolder(job.config.run_dir).sft)).adapter.is_dir()
-        ):
+        warm = RunFolder(job.config.run_dir).warm_start()
+        if incumbent is None and job.config.sft and warm.adapter.is_dir():
             log.info("The incumbent is the warm start in %s.", warm.path)
             incumbent = warm.adapter
         return threads.run(_gate(job, [contestant(job, incumbent), contestant(job, candidate)]))
@@ -100,7 +97,8 @@ async def examine(exam: Exam, entrants: Sequence[Entrant]) -> list[Evidence]:
 async def judge(exam: Exam, before: Evidence, after: Evidence, alpha: float) -> Verdict:
     # Both over the incumbent's count, as two models may cut the same text into different tokens.
     text = before.text_logprob / before.text_tokens, after.text_logprob / before.text_tokens
-    old, new = await exam.compared(before.sheet, after.sheet)
+    old, new = before.sheet, after.sheet
+    await exam.compare(old, new)
     verdict = decide(
         exam.metrics(old, new),
         run_guards(exam.answers(old), exam.answers(new), exam.settings.guards, text),

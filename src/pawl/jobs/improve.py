@@ -98,13 +98,12 @@ class _Ladder:
 
     def __init__(self, job: Job, stage: Stage, folder: RunFolder, original: Adapter) -> None:
         self._job, self._stage, self._folder, self._original = job, stage, folder, original
-        self._ledger = folder.path / "ledger.jsonl"
-        self.rounds = read_ledger(self._ledger)
+        self.rounds = read_ledger(folder.ledger)
         self._evidence: dict[int, Evidence] = {}
 
     async def play_round(self) -> None:
         number, parent, incumbent = len(self.rounds) + 1, next_parent(self.rounds), champion(self.rounds)
-        job, folder = self._job_for(number, parent), self._folder_of(number)
+        job, folder = self._job_for(number, parent), self._folder.round(number)
         with folder.claimed("train", resume=True):
             if (verdict := folder.read_verdict()) is None:
                 beginning = (
@@ -118,7 +117,7 @@ class _Ladder:
                     folder.write_verdict(verdict, job.confirm.transcripts(*sheets))
                     trackers.verdict(verdict.to_json())
         self.rounds.append(Round(number, parent, incumbent, folder.manifest["next_draw"], verdict))
-        write_ledger(self._ledger, self.rounds)
+        write_ledger(self._folder.ledger, self.rounds)
         self._evidence = {key: kept for key, kept in self._evidence.items() if key in (0, champion(self.rounds))}
         log.info("Round %d is %s. %s", number, verdict.verdict, " ".join(verdict.reasons))
 
@@ -126,7 +125,7 @@ class _Ladder:
         best, folder = champion(self.rounds), self._folder
         if best == folder.manifest.get("champion", 0):
             return
-        source = self._folder_of(best).adapter
+        source = folder.round(best).adapter
         with staged_folder(folder.adapter) as staged:
             shutil.copytree(source, staged, dirs_exist_ok=True)
         if self._job.config.run.merge:
@@ -147,18 +146,15 @@ class _Ladder:
         return await judge(exam, self._evidence[incumbent], self._evidence[candidate], alpha)
 
     async def _adapter_of(self, number: int) -> Adapter:
-        return await self._stage.read_adapter(self._folder_of(number).adapter) if number else self._original
-
-    def _folder_of(self, number: int) -> RunFolder:
-        return RunFolder(self._folder.path / "rounds" / f"{number:03d}")
+        return await self._stage.read_adapter(self._folder.round(number).adapter) if number else self._original
 
     def _job_for(self, number: int, parent: int) -> Job:
         config = self._job.config
-        source = self._folder_of(parent) if parent else RunFolder(self._folder.sft)
+        source = self._folder.round(parent) if parent else self._folder.warm_start()
         changes = {
             "model": {"adapter": str(source.adapter)} if parent or config.sft else {},
             "gate": {"alpha": round_alpha(config.gate.alpha, [round.verdict.verdict for round in self.rounds])},
-            "run": {"name": f"{config.run.name}-{number:03d}", "dir": self._folder_of(number).path, "merge": False},
+            "run": {"name": f"{config.run.name}-{number:03d}", "dir": self._folder.round(number).path, "merge": False},
         }
         sections = {name: getattr(config, name).model_copy(update=update) for name, update in changes.items()}
         return replace(self._job, config=config.model_copy(update={**sections, "sft": None}))

@@ -72,7 +72,7 @@ class WarmStart:
 
     @property
     def folder(self) -> RunFolder:
-        return RunFolder(RunFolder(self.config.run_dir).sft)
+        return RunFolder(self.config.run_dir).warm_start()
 
     @property
     def total_steps(self) -> int:

@@ -33,7 +33,7 @@ class Watch:
         else:
             self._first = self._first or (await exam.sit([start]))[0]
             (now,) = await exam.sit([current]) if step else [self._first]
-        first, now = await exam.compared(self._first, now)
+        await exam.compare(first := self._first, now)
 
         means = {measure: mean(scores) for measure, scores in now.scores.items()}
         metrics = {measure.name: means[measure] for measure in exam.measures}

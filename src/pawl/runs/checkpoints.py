@@ -80,7 +80,7 @@ def _read(folder: Path) -> Position | None:
         state = json.loads((folder / _STATE_FILE).read_bytes())
         is_whole = all(_digest(folder / name) == digest for name, digest in state["sha256"].items())
         return Position(**state["position"]) if is_whole else None
-    except (OSError, ValueError, KeyError):
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
 
 

@@ -27,7 +27,8 @@ class RunFolder:
         self.adapter = path / "adapter"
         self.model = path / "model"
         self.sft = path / "sft"
-        """The warm start's own run folder."""
+        self.rounds = path / "rounds"
+        self.ledger = path / "ledger.jsonl"
         self.audit = path / "audit.json"
         self.full_audit = path / ".full-audit.json"
         """`pawl audit`'s. It is hidden, so that a run can still begin here."""
@@ -35,13 +36,20 @@ class RunFolder:
         self._manifest = path / "run.json"
         self._gate = path / "gate.json"
 
+    def warm_start(self) -> "RunFolder":
+        return RunFolder(self.sft)
+
+    def round(self, number: int) -> "RunFolder":
+        """Of `pawl improve`, from 1."""
+        return RunFolder(self.rounds / f"{number:03d}")
+
     @property
     def manifest(self) -> dict[str, Any]:
-        """`run.json`; empty if no run has begun here."""
-        if not self._manifest.is_file():
+        """`run.json`; empty if no run has begun here, or if the file is another tool's."""
+        manifest = read_json(self._manifest) if self._manifest.is_file() else None
+        if not (isinstance(manifest, dict) and isinstance(manifest.get("format"), int)):
             return {}
-        manifest = read_json(self._manifest)
-        if manifest.get("format", FORMAT) > FORMAT:
+        if manifest["format"] > FORMAT:
             raise InputError(f"A newer pawl wrote this run (format {manifest['format']}). Upgrade.", str(self.path))
         return manifest
 
@@ -95,10 +103,12 @@ class RunFolder:
 
     def failed_at_once(self) -> bool:
         """Whether the run here failed before it had scored a single answer, and so has nothing to lose."""
-        if self.manifest.get("status") != "failed" or (self.path / "rounds").exists():
+        if self.manifest.get("status") != "failed" or self.rounds.exists():
             return False
-        metrics = self.path / "metrics.jsonl"
-        return not metrics.exists() or all(b'"reward": null' in line for line in metrics.read_bytes().splitlines())
+        if not (metrics := self.path / "metrics.jsonl").exists():
+            return True
+        with metrics.open("rb") as lines:
+            return all(b'"reward": null' in line for line in lines)
 
     def refuse_if_taken(self, command: str, resume: bool) -> None:
         if manifest := self.manifest:

@@ -1,6 +1,6 @@
 """Which rows a saved model was trained on, as far as its run folder tells."""
 
-import json
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -8,6 +8,8 @@ from pawl.data.splits import prompt_key
 from pawl.episode import Row
 from pawl.files import user_path
 from pawl.runs.folder import RunFolder
+
+_PROMPT_KEY = re.compile(rb'"prompt_key": "((?:[0-9a-f]{2})+)"')
 
 
 def trained_on(model: str | Path, rows: Sequence[Row]) -> list[Row]:
@@ -29,7 +31,7 @@ def _rollout_files(folder: Path) -> Iterator[Path]:
 
 
 def _prompts(file: Path) -> Iterator[bytes]:
+    """A long run has gigabytes of lines, and some may be torn, so they are searched and not parsed."""
     with file.open("rb") as lines:
         for line in lines:
-            if line.endswith(b"\n"):  # a run that is still going may be part-way through its last
-                yield bytes.fromhex(json.loads(line)["prompt_key"])
+            yield from (bytes.fromhex(key.decode()) for key in _PROMPT_KEY.findall(line))

@@ -28,8 +28,8 @@ _FIXED = (
     "sft",
     "sft.*",
 )
-_INCIDENTAL = ("sampling.urls", "*.url", "*.api_key_env", "*.timeout", "*.retries", "run.[!s]*", "run.save_*")
-"""A requeued job may well change these. They neither outdate a verdict nor answer a reason to stop."""
+_CONNECTIONS = ("*.url", "*.urls", "*.api_key_env", "*.retries", "sampling.timeout", "env.timeout")
+"""How servers are reached, which a requeued job may well change."""
 _OF_A_WARM_START = ("model.", "lora.", "sft", "train.seed")
 
 
@@ -63,7 +63,7 @@ def find_resume_point(
         cause = f"This run has taken {position.step} steps, and these settings allow {total_steps}."
         raise InputError(f"{cause} Raise train.max_steps, or give {folder.config} as the config.", str(folder.path))
     log.info("Resuming after step %d.", position.step)
-    changed = [key for key in changed if not any(fnmatchcase(key, pattern) for pattern in _INCIDENTAL)]
+    changed = [key for key in changed if not _is_incidental(key)]
     if changed:  # the user may have removed the reason to stop
         position = replace(position, stopped=None, collapsed=False, idle_steps=0)
     return ResumePoint(checkpoint, position, any(not key.startswith(("run.", "train.", "lora.")) for key in changed))
@@ -75,9 +75,10 @@ def check_resume(
     """Report the settings that changed and return their keys. Refuse what the saved state cannot honour."""
     saved = dict(_flat(folder.read_settings()))
     changes = {
-        key: f"{key} was {saved[key]!r} and is now {value!r}"
-        for key, value in _flat(config.model_dump(mode="json", by_alias=True))
-        if saved.get(key, value) != value and (folder.manifest["command"] != "sft" or key.startswith(_OF_A_WARM_START))
+        key: f"{key} was {old!r} and is now {new!r}"
+        for setting, value in _flat(config.model_dump(mode="json", by_alias=True))
+        for key, old, new in _differences(setting, saved.get(setting, value), value)
+        if folder.manifest["command"] != "sft" or key.startswith(_OF_A_WARM_START)
     }
 
     def refusal(cause: str) -> InputError:
@@ -86,7 +87,7 @@ def check_resume(
 
     for key, change in changes.items():
         # The demonstrations may have moved: their hash is what counts.
-        if key != "sft.data" and any(fnmatchcase(key, pattern) for pattern in (*_FIXED, *also_fixed)):
+        if key != "sft.data" and _matches(key, (*_FIXED, *also_fixed)) and not _is_incidental(key):
             raise refusal(f"{change}, and a resumed run cannot change that.")
     for split, digest in hashes.items():
         if folder.manifest["data"][split] != digest:
@@ -100,6 +101,30 @@ def check_resume(
     for change in changes.values():
         log.info("Changed: %s.", change)
     return list(changes)
+
+
+def _is_incidental(key: str) -> bool:
+    """Such a change neither outdates a verdict nor answers a reason to stop."""
+    return _matches(key, _CONNECTIONS) or (key.startswith("run.") and key != "run.stop_on_collapse")
+
+
+def _matches(key: str, patterns: Collection[str]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)
+
+
+def _differences(key: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Each by its narrowest key, such as `rewards.0.url`."""
+    if isinstance(old, Mapping) and isinstance(new, Mapping) and old.keys() == new.keys():
+        for name in new:
+            yield from _differences(f"{key}.{name}", old[name], new[name])
+    elif _holds_sections(old) and _holds_sections(new) and len(old) == len(new):
+        yield from _differences(key, dict(enumerate(old)), dict(enumerate(new)))
+    elif old != new:
+        yield key, old, new
+
+
+def _holds_sections(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, Mapping) for item in value)
 
 
 def _flat(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -34,6 +34,8 @@ def command(
 
 
 def _summary(result: Improvement) -> Parts:
+    from pawl.runs.folder import RunFolder
+
     yield ""
     yield table(
         ["round", "from", "against", "before", "after", "gain", "bounds", "verdict"],
@@ -49,7 +51,7 @@ def _summary(result: Improvement) -> Parts:
         ),
     )
     if result.verdict is None or result.adapter is None:
-        last = quoted(result.run_dir / "rounds" / f"{len(result.rounds):03d}")
+        last = quoted(RunFolder(result.run_dir).round(len(result.rounds)).path)
         yield f"\nNo round was promoted, so the original stays champion. If you disagree: pawl export {last} DIR"
         return
     name = result.verdict.deciding_metric

@@ -2,7 +2,9 @@
 
 import json
 import math
+import operator
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -75,34 +77,32 @@ def read_run(path: Path) -> Run:
         if (path / "sft" / "run.json").is_file():
             return read_run(path / "sft")
         raise InputError(_not_a_run(path), str(path))
-    damage: list[str] = []
-    # A second read, of a file known to be sound, lets the refusal of a newer format through.
-    manifest = RunFolder(path).manifest if _whole(path / "run.json", _format, damage) else {}
-    folders = sorted((int(f.name), f) for f in path.glob("rounds/*") if re.fullmatch("[0-9]+", f.name))
+    folder, damage = RunFolder(path), list[str]()
+    # `_whole` would note the refusal of a newer format as damage, so the file is tested first and then read.
+    manifest = folder.manifest if _whole(path / "run.json", _format, damage) else {}
     is_warm_start = manifest.get("command") == "sft"
-    trainings: list[Training] = []
-    for number, folder in [] if is_warm_start else folders or [(0, path)]:
-        trainings.append(
-            Training(
-                folder,
-                number or None,
-                sum(training.last_step for training in trainings),
-                list(read_lines(folder / "metrics.jsonl", _step, damage)),
-                list(read_lines(folder / "watch.jsonl", _look, damage)),
-                _whole(folder / "gate.json", _verdict, damage),
-            )
-        )
-    audits = (RunFolder(path).audit, RunFolder(path / "rounds" / "001").audit, RunFolder(path).full_audit)
+    audits = folder.audit, folder.round(1).audit, folder.full_audit
     return Run(
         path,
         manifest,
-        _whole(path / "config.yaml", lambda _: dict(RunFolder(path).read_settings()), damage) or {},
-        trainings,
-        _whole(path / "ledger.jsonl", lambda file: list(map(_checked, read_ledger(file))), damage) or [],
-        list(read_lines((path if is_warm_start else path / "sft") / "metrics.jsonl", _step, damage)),
+        _whole(folder.config, lambda _: dict(folder.read_settings()), damage) or {},
+        [] if is_warm_start else list(_trainings(folder, damage)),
+        _whole(folder.ledger, lambda file: list(map(_checked, read_ledger(file))), damage) or [],
+        list(read_lines((path if is_warm_start else folder.sft) / "metrics.jsonl", _step, damage)),
         [audit for file in audits if (audit := _whole(file, _audit, damage))],
         damage,
     )
+
+
+def _trainings(run: RunFolder, damage: list[str]) -> Iterator[Training]:
+    rounds = sorted((int(path.name), path) for path in run.rounds.glob("*") if re.fullmatch("[0-9]+", path.name))
+    earlier_steps = 0
+    for round, path in rounds or [(0, run.path)]:
+        steps = list(read_lines(path / "metrics.jsonl", _step, damage))
+        looks = list(read_lines(path / "watch.jsonl", _look, damage))
+        verdict = _whole(path / "gate.json", _verdict, damage)
+        yield (training := Training(path, round or None, earlier_steps, steps, looks, verdict))
+        earlier_steps += training.last_step
 
 
 def read_lines(path: Path, convert: Callable[[Any], T], damage: list[str]) -> Iterator[T]:
@@ -126,7 +126,8 @@ def number(value: Any) -> float | None:
 
 
 def _step(line: Mapping[str, Any]) -> Step:
-    step = {key: number(value) for key, value in line.items()} | {"step": int(line["step"])}
+    # A long run's lines share one copy of each key.
+    step = {sys.intern(key): number(value) for key, value in line.items()} | {"step": int(line["step"])}
     episodes = step.get("episodes")
     ratios = {
         "length": ("completion_tokens", episodes),
@@ -183,7 +184,7 @@ def _short(path: Path) -> str:
 
 
 def _format(path: Path) -> int:
-    return _json(path)["format"] + 0
+    return operator.index(_json(path)["format"])
 
 
 def _not_a_run(path: Path) -> str:

@@ -82,14 +82,13 @@ def costs(run: Run) -> Costs:
     for step in (steps := run.steps):
         sums.update({key: value for key, value in step.items() if value})
     warm_start = sum(step.get("step_seconds") or 0 for step in run.warm_start)
+    sampling = "Waiting for scored answers" if run.setting("train.max_staleness") else "Sampling and scoring"
     seconds = {
         "Warm start": warm_start,
-        "Waiting for scored answers" if run.setting("train.max_staleness") else "Sampling and scoring": sums[
-            "sample_seconds"
-        ],
+        sampling: sums["sample_seconds"],
         "Training": sums["train_seconds"],
         "Sending the adapter": sums["sync_seconds"],
-        "Start-up, held-out rows, saving": (elapsed(run) or 0) - sums["step_seconds"] - warm_start,
+        "Start-up, held-out rows, saving, pauses": (elapsed(run) or 0) - sums["step_seconds"] - warm_start,
     }
     memory = max((step.get("peak_memory_gb") or 0 for step in steps), default=0)
     totals = {
