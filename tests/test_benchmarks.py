@@ -3,7 +3,7 @@
 import pytest
 from transformers import AutoTokenizer
 
-from benchmarks import overlap, sides
+from benchmarks import endurance, overlap, sides
 from benchmarks.random_model import write_random_model
 from benchmarks.workloads import WORKLOADS, rows
 
@@ -41,3 +41,9 @@ def test_the_overlap_benchmark_has_every_answer_graded_and_trained_on(model):
     assert [(line["unscored"], line["tied_groups"], line["max_staleness"]) for line in lines] == [
         (0, 0, age) for age in range(3)
     ]
+
+
+def test_the_endurance_benchmark_trains_on_every_step_and_reads_each_tenth(capsys):
+    endurance.main(steps=20, staleness=0)
+    output = capsys.readouterr().out
+    assert all(f"| {step} | " in output for step in range(2, 21, 2)) and "20 of 20 steps trained" in output
