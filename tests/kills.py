@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import multiprocessing
 import os
 import random
 import signal
@@ -16,6 +15,7 @@ from safetensors.torch import load_file
 
 import pawl
 from tests import tiny
+from tests.processes import forks
 from tests.projects import outcome, write_project
 
 COMMANDS = {"train": {}, "sft": {}, "improve": {"rounds": 2}}
@@ -27,9 +27,6 @@ SETTINGS = (
     "run.eval_steps=2",
 )
 _CHANGES = ("open", "os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.truncate", "os.chmod")
-
-_processes = multiprocessing.get_context("forkserver")  # which imports torch once
-_processes.set_forkserver_preload(["tests.tiny", "pawl.jobs.improve", "transformers.models.llama.modeling_llama"])
 
 
 def _run(command, config, folder, measured, at_file_event, after_seconds):
@@ -53,8 +50,8 @@ def _run(command, config, folder, measured, at_file_event, after_seconds):
 
 def run(command, config, folder, at_file_event=None, after_seconds=None):
     """Returns how often it touched the run folder and how long it took, or None if it was killed."""
-    arguments = command, config, folder, (measured := _processes.Array("d", 2)), at_file_event, after_seconds
-    (process := _processes.Process(target=_run, args=arguments)).start()
+    arguments = command, config, folder, (measured := forks.Array("d", 2)), at_file_event, after_seconds
+    (process := forks.Process(target=_run, args=arguments)).start()
     process.join()
     assert process.exitcode in (0, -signal.SIGKILL), f"{command} failed in {folder}"
     return None if process.exitcode else measured[:]

@@ -3,15 +3,15 @@ import itertools
 import json
 import os
 import signal
-import subprocess
-import sys
 
 import pytest
 import torch
 
 import pawl
 from pawl.learn.backprop import LocalBackprop
+from pawl.runs.checkpoints import Position, newest_checkpoint, save_checkpoint
 from pawl.runs.folder import RunFolder
+from tests.processes import forked
 from tests.projects import GATE_OFF, REWARDS, manifest, outcome
 
 
@@ -44,17 +44,12 @@ def test_a_signal_loses_nothing(project, sent, code, status):
         "train.lr_scheduler_type=cosine",
         f"rewards.0.use={project.parent}/rewards.py:signalling",
     ]
-    environment = os.environ | {"SIGNAL": str(getattr(signal, sent).value), "SIGNAL_STEP": "6"}
-    process = subprocess.run(
-        [sys.executable, "-m", "pawl", "train", project, *settings],
-        env=environment,
-        capture_output=True,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background jobs ignore it
-    )
+    environment = {"SIGNAL": str(getattr(signal, sent).value), "SIGNAL_STEP": "6"}
+    with forked("pawl", "train", project, *settings, environment=environment) as process:
+        _, errors = process.communicate()
     run_dir = project.parent / "runs" / "config"
     assert (process.returncode, manifest(run_dir)["status"]) == (code, status)
-    assert "Traceback" not in process.stderr
+    assert "Traceback" not in errors
     assert checkpoints(run_dir) == ["step-000003", *["step-000005"] * (code > 0)]
     with (run_dir / "metrics.jsonl").open("a") as log:
         log.write('{"step": 6, "torn')
@@ -73,6 +68,14 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(project, caplog):
     weights.write_bytes(weights.read_bytes()[:-4] + b"oops")
     assert outcome(pawl.train(project, *GATE_OFF, "run.save_steps=4", resume=True).run_dir) == expected
     assert "step-000008 is damaged" in caplog.text
+
+
+@pytest.mark.parametrize("state", ["", "[]", '{"sha256": 1}', '{"sha256": {}, "position": {"stop": 2}}'])
+def test_a_checkpoint_whose_state_has_another_shape_is_damaged(tmp_path, state):
+    for step in (1, 2):
+        save_checkpoint(tmp_path, Position(step), lambda _: None, keep=None)
+    (tmp_path / "step-000002" / "state.json").write_text(state)
+    assert newest_checkpoint(tmp_path) == (tmp_path / "step-000001", Position(1))
 
 
 def test_a_reward_s_bug_leaves_a_checkpoint_to_go_on_from(project):
@@ -148,6 +151,13 @@ def test_a_verdict_is_not_rolled_again_and_never_outlives_its_adapter(project):
     undone = pawl.train(project, "train.max_steps=9", "gate.min_gain=0.99", resume=True)
     assert not undone.verdict.promoted
     assert not (first.run_dir / "model").exists()
+
+
+@pytest.mark.parametrize("foreign", ['{"tool": "other"}', "[1]"])
+def test_another_tool_s_run_json_is_left_alone(tmp_path, foreign):
+    (tmp_path / "run.json").write_text(foreign)
+    with pytest.raises(pawl.InputError, match="other files in it"):
+        RunFolder(tmp_path).refuse_if_taken("train", resume=True)
 
 
 def test_a_second_process_cannot_use_the_folder(project):

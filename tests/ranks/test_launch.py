@@ -1,4 +1,4 @@
-"""Real processes under torchrun, talking over loopback."""
+"""Two real processes, talking over loopback."""
 
 import json
 import os
@@ -6,41 +6,59 @@ import socket
 import subprocess
 import sys
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pawl
 from tests import tiny
+from tests.processes import forked
 from tests.projects import GATE_OFF, lines, manifest
+from tests.ranks import faults
 from tests.serving import served, through
 
-ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "CUDA_VISIBLE_DEVICES": "",
+    "MASTER_ADDR": "127.0.0.1",
+}
 
 
-def launch(*command, by_torchrun=False, second_environment=None):
-    """Two ranks, each a node of its own. Returns their exit codes and outputs."""
+def free_port():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        port = str(free.getsockname()[1])
-    with ExitStack() as stack:
-        processes = []
-        for rank, own in enumerate([{}, second_environment or {}]):
-            launcher = ["-m", "torch.distributed.run", f"--master-port={port}", "--nnodes=2", f"--node-rank={rank}"]
-            if not by_torchrun:  # what it would set, without the wait for it
-                launcher, own = [], own | {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_PORT": port}
-            process = subprocess.Popen(
-                [sys.executable, *launcher, "-m", *map(str, command)],
-                env=ENVIRONMENT | {"MASTER_ADDR": "127.0.0.1"} | own,
-                cwd=Path(__file__).parents[2],
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                text=True,
-            )
-            stack.enter_context(process)
-            stack.callback(process.terminate)
-            processes.append(process)
-        outputs = [process.communicate(timeout=600) for process in processes]
-        return [(process.returncode, *output) for process, output in zip(processes, outputs, strict=True)]
+        return str(free.getsockname()[1])
+
+
+def environments():
+    """What torchrun would set for two ranks, without the wait for it."""
+    shared = ENVIRONMENT | {"WORLD_SIZE": "2", "MASTER_PORT": free_port()}
+    return [shared | {"RANK": rank} for rank in "01"]
+
+
+@contextmanager
+def python(*arguments, environment):
+    """A process from its start to its end, unlike a fork."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = [sys.executable, *map(str, arguments)]
+    with subprocess.Popen(command, env=os.environ | environment, cwd=Path(__file__).parents[2], **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def endings(*processes):
+    """Each one's exit code, output and errors."""
+    outputs = [process.communicate(timeout=600) for process in processes]
+    return [(process.returncode, *output) for process, output in zip(processes, outputs, strict=True)]
+
+
+def launch(*command):
+    first, second = environments()
+    with forked(*command, environment=first) as leader, forked(*command, environment=second) as follower:
+        return endings(leader, follower)
 
 
 def test_two_ranks_give_the_gradient_of_one_sharded_or_not_and_with_one_of_them_idle(base, tmp_path):
@@ -55,7 +73,13 @@ def test_two_ranks_give_the_gradient_of_one_sharded_or_not_and_with_one_of_them_
 
 def test_two_nodes_finish_a_run_that_one_process_resumes(project):
     settings = (project, "run.merge=false", "train.max_staleness=1")
-    first, second = launch("pawl", "train", *settings, "train.max_steps=10", "--json", by_torchrun=True)
+    torchrun = "-m", "torch.distributed.run", f"--master-port={free_port()}", "--nnodes=2"
+    command = "-m", "pawl", "train", *settings, "train.max_steps=10", "--json"
+    with (
+        python(*torchrun, "--node-rank=0", *command, environment=ENVIRONMENT) as leader,
+        python(*torchrun, "--node-rank=1", *command, environment=ENVIRONMENT) as follower,
+    ):
+        first, second = endings(leader, follower)
     assert (first[0], second[0]) == (0, 0), first[2] + second[2]
     assert json.loads(first[1])["gate"]["verdict"] == "promoted"
     assert "Running on 2 ranks" in first[2] and second[1] == ""
@@ -65,16 +89,13 @@ def test_two_nodes_finish_a_run_that_one_process_resumes(project):
     assert max(line["logprob_gap"] for line in lines(run.run_dir / "metrics.jsonl")) < 1e-4
 
 
-def test_a_rank_that_dies_ends_the_job_with_a_message_and_a_checkpoint(project, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import os\n"
-        "if os.environ.get('RANK') == '1':\n"
-        "    from pawl.learn.backprop import LocalBackprop as B\n"
-        "    run, lives = B.run, iter([True] * 2)\n"
-        "    B.run = lambda *given: run(*given) if next(lives, False) else os.kill(os.getpid(), 9)\n"
-    )
-    doomed = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
-    first, second = launch("pawl", "train", project, *GATE_OFF, second_environment=doomed)
+def test_a_rank_that_dies_ends_the_job_with_a_message_and_a_checkpoint(project):
+    command, (survivor, doomed) = ("pawl", "train", project, *GATE_OFF), environments()
+    with (
+        python("-m", *command, environment=survivor) as leader,
+        forked(*command, environment=doomed, before=faults.die) as follower,
+    ):
+        first, second = endings(leader, follower)
     run_dir = project.parent / "runs" / "config"
     assert (first[0], second[0], "Traceback" in first[2]) == (1, -9, False)
     assert "Rank 1 has died" in first[2] and "Rank 1 has died" in manifest(run_dir)["reason"]
@@ -83,19 +104,13 @@ def test_a_rank_that_dies_ends_the_job_with_a_message_and_a_checkpoint(project, 
     assert set(Counter(line["group"] for line in lines(run_dir / "rollouts.jsonl")).values()) == {8}
 
 
-def test_a_signal_to_every_rank_lets_the_step_end_and_be_saved(project, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import os, itertools, psutil\n"
-        "from pawl.learn.backprop import LocalBackprop as B\n"
-        "run, passes = B.run, itertools.count()\n"
-        "def signalling(*given):\n"
-        "    if next(passes) == 2:\n"
-        f"        [p.terminate() for p in psutil.Process().parent().children() if {str(project)!r} in p.cmdline()]\n"
-        "    return run(*given)\n"
-        "B.run = signalling\n"
-    )
-    preempted = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
-    first, second = launch("pawl", "train", project, *GATE_OFF, "train.num_iterations=2", second_environment=preempted)
+def test_a_signal_to_every_rank_lets_the_step_end_and_be_saved(project):
+    command, ranks = ("pawl", "train", project, *GATE_OFF, "train.num_iterations=2"), environments()
+    with (
+        forked(*command, environment=ranks[0]) as leader,
+        forked(*command, environment=ranks[1], before=partial(faults.terminate_both, leader.pid)) as follower,
+    ):
+        first, second = endings(leader, follower)
     assert (first[0], "told to stop" in second[2]) == (143, True), first[2] + second[2]
     assert [folder.name for folder in project.parent.glob("runs/config/checkpoints/*")] == ["step-000002"]
 
