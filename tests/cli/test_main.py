@@ -101,6 +101,11 @@ def test_bad_input_exits_2_with_the_fix(project, arguments, expected):
     assert expected in result.stderr
 
 
+def test_convert_points_out_a_misspelt_key_in_the_terminal(tmp_path):
+    (tmp_path / "trl.yaml").write_text("model_name_or_path: a/b\nlerning_rate: 1\n")
+    assert "Did you mean learning_rate?" in run("convert", tmp_path / "trl.yaml", "--from", "trl").stderr
+
+
 def test_a_failure_while_running_exits_1(project):
     result = run("train", project, f"rewards.0.use={project.parent}/rewards.py:constant", "train.max_tied_steps=1")
     assert (result.exit_code, "nothing to learn" in result.stderr) == (1, True)

@@ -92,9 +92,10 @@ def test_an_interrupted_warm_start_resumes_exactly(warm, monkeypatch):
 def test_a_gradient_that_stays_infinite_stops_a_resumed_warm_start_too(warm, monkeypatch):
     imitate, calls = Learner.imitate, iter([True])
     monkeypatch.setattr(Learner, "imitate", lambda *given: imitate(*given) if next(calls, False) else Report(0, None))
-    for resume in (False, True):
+    for command, steps in ((pawl.train, 21), (pawl.sft, 22)):
         with pytest.raises(pawl.RunError, match="not finite"):
-            pawl.sft(warm, "sft.max_steps=30", resume=resume)
+            command(warm, "sft.max_steps=30", resume=True)
+        assert f"The run stopped after {steps} steps" in (warm.parent / "runs/config/sft/report.html").read_text()
 
 
 def _run_out():

@@ -60,7 +60,7 @@ def claimed_and_reported(folder: RunFolder, command: str, resume: bool) -> Itera
         try:
             yield
         finally:
-            if folder.manifest:  # a failed warm start leaves none
+            if folder.manifest or folder.warm_start().manifest:  # if only that has begun, the report is its own
                 afterwards.callback(leave_report, folder.path)
 
 

@@ -17,6 +17,7 @@ from pawl.rollout.prompter import Prompter
 from pawl.sampling.sampler import Decoding, Request, Sampler
 from pawl.seeds import derive_seed
 from pawl.threads import all_of
+from pawl.warn_once import WarnOnce
 
 T = TypeVar("T")
 
@@ -38,7 +39,7 @@ class Player:
     decoding: Decoding
     group_size: int
     seed: int
-    _reported: set[str] = field(default_factory=set)
+    _warn_once: WarnOnce = field(default_factory=lambda: WarnOnce(log))
 
     async def play(self, row: Row, draw: int) -> Group:
         return (await play_together([self], row, draw))[0]
@@ -47,7 +48,7 @@ class Player:
         episodes = await all_of(self._episode(problem, draw, member) for member in range(self.group_size))
         openings = [episode.opening for episode in episodes if episode.turns]
         if isinstance(self.limits, ClassEnv) and any(opening != openings[0] for opening in openings):
-            self._warn_once("openings", problem.row, _UNLIKE_OPENINGS)
+            self._warn_once("%s  %s", problem.row.place, _UNLIKE_OPENINGS, kind="openings")
         return Group(draw, problem.row, tuple(episodes))
 
     async def _episode(self, problem: Problem, draw: int, member: int) -> Episode:
@@ -57,19 +58,14 @@ class Player:
             return await match.play()
         except (EnvFailure, _OutOfTime) as failure:
             ending: Ending = "max_seconds" if isinstance(failure, _OutOfTime) else "env_error"
-            warning = f"An episode is unscored: {failure}. Later ones are noted in rollouts.jsonl only."
-            self._warn_once(ending, problem.row, warning)
+            warning = "%s  An episode is unscored: %s. Later ones are noted in rollouts.jsonl only."
+            self._warn_once(warning, problem.row.place, str(failure), kind=ending)
             return replace(match.episode, ending=ending, notes={**match.episode.notes, "env/error": str(failure)})
         finally:
             self.sampler.forget(match)
             with suppress(TimeoutError):
                 async with asyncio.timeout(self.limits.max_seconds):
                     await env.close()
-
-    def _warn_once(self, kind: str, row: Row, message: str) -> None:
-        if kind not in self._reported:
-            self._reported.add(kind)
-            log.warning("%s  %s", row.place, message)
 
 
 async def play_together(players: Sequence[Player], row: Row, draw: int) -> list[Group]:

@@ -10,6 +10,7 @@ from pawl.errors import InputError
 from pawl.model.renderer import Renderer
 from pawl.model.truncation import shortened
 from pawl.sampling.sampler import Decoding
+from pawl.warn_once import WarnOnce
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ class Prompter:
                 f"Lower sampling.max_completion_length{' or max_prompt_length' * bool(settings.max_prompt_length)}."
             )
         self.limit = settings.max_prompt_length or room
-        self._has_cut = False
+        self._has_cut, self._warn_once = False, WarnOnce(log)
         self._last: tuple[tuple[Sequence[Message], Tools], Tokens] | None = None
         self.decoding = Decoding(
             max_tokens=settings.max_completion_length,
@@ -56,10 +57,9 @@ class Prompter:
         if self._last is None or self._last[0] != asked:  # the members of a group ask one after another
             ids = self.renderer.encode(messages, tools)
             if len(ids) > self.limit:
-                if not self._has_cut:
-                    log.warning(
-                        "A prompt has %d tokens. Such prompts are cut from the left to %d.", len(ids), self.limit
-                    )
+                self._warn_once(
+                    "A prompt has %d tokens. Such prompts are cut from the left to %d.", len(ids), self.limit
+                )
                 self._has_cut = True
                 ids = self.renderer.encode(self.fitted(messages, tools), tools)
             self._last = asked, ids

@@ -39,5 +39,6 @@ def command(
 def _summary(conversion: "Conversion") -> Iterator[str]:
     carried, unneeded, lost = len(conversion.carried), len(conversion.unneeded), len(conversion.lost)
     yield f"Keys: {carried} carried, {unneeded} not needed, {lost} not carried. The comments give the reasons."
-    yield from (f"  Not carried: {key}" for key in conversion.lost)
+    for key, reason in conversion.lost.items():  # the comments mostly go to a file, where a slip would be missed
+        yield f"  Not carried: {key}" + (f". {reason}" if "Did you mean" in reason else "")
     yield from (f"  To fill in: {setting}" for setting in conversion.to_fill_in)
