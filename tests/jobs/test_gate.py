@@ -4,6 +4,8 @@ from collections import Counter
 import pytest
 
 import pawl
+from pawl.jobs.gate import contestant
+from pawl.jobs.job import open_job
 from tests import tiny
 from tests.projects import GATE_OFF, lines, manifest
 
@@ -56,6 +58,13 @@ def test_a_minimum_length_does_not_hide_empty_answers(project, tmp_path):
 def test_a_full_model_can_be_on_either_side(project, base, trained):
     assert pawl.gate(project, candidate=trained.model).promoted
     assert pawl.gate(project, candidate=base, incumbent=trained.model).verdict == "rejected"
+
+
+def test_trust_in_a_model_s_code_does_not_extend_to_a_base_that_only_an_adapter_names(project, trained, tmp_path):
+    overrides = [f"model.name={tiny.save(tmp_path / 'trusted')}", "model.init_kwargs.trust_remote_code=true"]
+    with open_job(project, overrides, None, None, None, None) as job:
+        bases = [contestant(job, name)[0] for name in (trained.adapter, trained.model)]
+    assert [base.settings.init_kwargs["trust_remote_code"] for base in bases] == [False, True]
 
 
 def test_a_gamed_reward_is_named_and_leaves_no_model(project):

@@ -17,7 +17,7 @@ from pawl.model.quantized import bits_of
 from pawl.model.renderer import Renderer
 from pawl.model.sizing import Footprint
 from pawl.rollout.prompter import Prompter
-from pawl.runs.saved_model import find_model, needs_float32
+from pawl.runs.saved_model import find_model
 from pawl.sampling.engine import Limits
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Blueprint:
             log.warning("model.quantize saves little here: bitsandbytes leaves a mixture's experts as they are.")
         renderer = Renderer(loading.load_tokenizer(settings), settings, loading.declared_eos_ids(settings, skeleton))
         prompter = Prompter(renderer, sampling, loading.context_length(skeleton), max_total_tokens)
-        dtype = "float32" if settings.dtype == "auto" and needs_float32(Path(settings.name)) else settings.dtype
+        dtype = "float32" if settings.dtype == "auto" and _is_float32_merge(settings, skeleton) else settings.dtype
         return cls(settings, sampling, skeleton, prompter, device, hardware.choose_dtype(dtype, device))
 
     @property
@@ -74,3 +74,8 @@ class Blueprint:
             cache_tokens=footprint.cache_tokens if cache == "auto" else cache,
             prefill_tokens=footprint.token_budget,
         )
+
+
+def _is_float32_merge(settings: ModelConfig, skeleton: Any) -> bool:
+    """pawl merges in float32 where 16 bits would lose the update. Its note is read from the Hub if need be."""
+    return skeleton.config.dtype == torch.float32 and bool(find_model(settings.name).note)

@@ -142,6 +142,12 @@ def contestant(job: Job, name: str | Path | None) -> Contestant:
     if _same_weights(weights, own):
         return own, saved.adapter
     settings = own.settings.model_copy(update=weights.model_dump(include={"name", "revision", "quantize", "adapter"}))
+    if saved.adapter and weights.name != own.settings.name and settings.init_kwargs.get("trust_remote_code"):
+        # The adapter's files chose this base, and the user has not.
+        log.warning(
+            "trust_remote_code does not extend to %s, the base of %s, unless it is model.name.", weights.name, name
+        )
+        settings = settings.model_copy(update={"init_kwargs": settings.init_kwargs | {"trust_remote_code": False}})
     sampling = own.sampling.model_copy(update={"engine": "builtin"})  # a server has only the config's base
     return Blueprint.of(settings, sampling, job.config.env.max_total_tokens), saved.adapter
 
