@@ -33,7 +33,7 @@ def call(server, retries=0, key=None, timeout=60):
             await target.close()
 
     target = Endpoint(server.url, key, timeout)
-    return asyncio.run(once())
+    return asyncio.run(asyncio.wait_for(once(), timeout + 10))
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,12 @@ def test_a_held_out_prompt_is_not_trained_on_under_another_split_by_value():
     assert (len(train), confirm.count("Hello"), train.count("Hello")) == (2, 2, 0)
 
 
+def test_a_prompt_that_is_in_both_files_is_dropped_from_training_and_reported(caplog):
+    train, _, confirm = column(split(["Play jazz", "Book a table"], ["play  jazz", "Rate it"], watch=False))
+    assert (train, confirm) == (["Book a table"], ["Rate it", "play  jazz"])
+    assert "Dropped 1 of 2 training rows" in caplog.text
+
+
 def test_snips_requests_that_are_in_both_files_are_dropped_from_training_and_reported(public_data, caplog):
     def requests(part):
         return [

@@ -179,6 +179,23 @@ def test_a_step_whose_answers_are_all_masked_has_no_nan(project):
     assert (metrics["loss"], metrics["grad_norm"], metrics["truncated_completions"]) == (0, 0, 32)
 
 
+def test_groups_of_seven_are_trained_whole_under_any_token_budget(project):
+    uneven, norms = ("sampling.num_generations=7", "train.prompts_per_step=3", "train.max_steps=1"), []
+    for budget in (50, 10_000):
+        settings = (*GATE_OFF, *uneven, f"train.token_budget={budget}", f"run.name=within-{budget}")
+        (metrics,) = lines(pawl.train(project, *settings, rewards=[varied]).run_dir / "metrics.jsonl")
+        assert (metrics["episodes"], metrics["trained_tokens"]) == (21, metrics["completion_tokens"])
+        norms.append(metrics["grad_norm"])
+    assert norms[0] == pytest.approx(norms[1], rel=1e-3)
+
+
+def test_temperature_and_filters_leave_no_gap_to_the_sampler_and_no_kl_at_the_start(project):
+    drawing = ("temperature=0.5", "top_p=0.9", "top_k=20", "min_p=0.05", "repetition_penalty=1.3")
+    settings = (*GATE_OFF, "train.max_steps=1", "train.beta=0.1", *(f"sampling.{setting}" for setting in drawing))
+    (metrics,) = lines(pawl.train(project, *settings).run_dir / "metrics.jsonl")
+    assert (metrics["logprob_gap"], metrics["kl"]) == pytest.approx((0, 0), abs=1e-4)
+
+
 def test_a_run_whose_groups_all_tie_stops_and_says_what_to_try(project):
     with pytest.raises(pawl.RunError, match=r"last 3 steps had nothing to learn from.*partial credit"):
         pawl.train(project, "train.max_tied_steps=3", rewards=[lambda completions, **_: [0.35] * len(completions)])

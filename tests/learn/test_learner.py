@@ -133,6 +133,18 @@ def test_a_large_gap_stops_the_step_before_it_changes_anything():
     assert all(map(torch.equal, tensors(tiny.adapter(tiny.model())), tensors(learner.adapter)))
 
 
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
+def test_an_end_token_that_is_also_the_pad_token_carries_loss_and_padding_does_not(architecture):
+    policy = Policy(tiny.model(architecture))
+    learner, end = learner_for(policy=policy), policy.model.config.eos_token_id
+    assert end == policy.model.config.pad_token_id
+    examples = [example(learner, [5], [6, end], 1.0), example(learner, [5], [7, 8, 9], 1.0)]
+    with policy.using(learner.adapter):
+        five = torch.cat([policy.logprobs(one.turns, 1.0) for one in examples])
+        expected = torch.autograd.grad(-five.sum() / 5, list(tensors(learner.adapter)))
+    assert_same(gradients(learner, examples)[1][0], torch.cat([part.flatten() for part in expected]))
+
+
 def test_only_the_policy_s_own_tokens_carry_loss_in_a_longer_episode():
     joined, apart = learner_for(), learner_for()
     turns = [example(joined, [5], [6, 7], 1.0), example(joined, [5, 6, 7, 90, 91], [8], -2.0)]

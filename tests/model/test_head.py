@@ -1,4 +1,5 @@
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pawl.model import head as module
@@ -17,7 +18,7 @@ def test_chunks_and_shared_positions_give_the_values_and_gradients_of_autograd(m
     torch.testing.assert_close(*(torch.autograd.grad(values, hidden, outer)[0] for values in (found, expected)))
 
 
-def test_no_tensor_ever_holds_more_than_a_chunk_of_logits():
+def test_logits_exist_a_chunk_at_a_time_and_none_are_kept_for_the_backward_pass():
     class Sizes(TorchDispatchMode):
         largest = 0
 
@@ -27,9 +28,11 @@ def test_no_tensor_ever_holds_more_than_a_chunk_of_logits():
             return result
 
     hidden, head = torch.randn(400, 4, requires_grad=True), Head(FrozenLinear(torch.randn(152_000, 4), None), 1.0, None)
-    with Sizes() as sizes:
+    kept = []
+    with Sizes() as sizes, saved_tensors_hooks(lambda tensor: kept.append(tensor.numel()) or tensor, lambda same: same):
         head.logprobs(hidden, torch.arange(400), torch.arange(400), 1.0).sum().backward()
     assert 152_000 < sizes.largest <= 2**23 < 400 * 152_000
+    assert sum(kept) < 152_000
 
 
 def test_a_confident_token_s_gradient_survives_sixteen_bits():

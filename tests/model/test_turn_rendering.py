@@ -62,8 +62,9 @@ def test_the_history_keeps_the_sampled_ids_even_if_they_are_not_valid_text(plain
 def test_a_template_that_trims_one_turn_leaves_the_ids_of_those_before_it():
     trimming = renderer(tiny.CHAT_TEMPLATE.replace("m.content", "m.content | trim"))
     unmerged = spelt(trimming, "a", "b")
-    *_, before, last = prompts(trimming, [unmerged, spelt(trimming, "c \n")], OPENING[0])
+    first, before, last = prompts(trimming, [unmerged, spelt(trimming, "c \n")], OPENING[0])
     assert unmerged != spelt(trimming, "ab")
+    assert before[len(first) :][:2] == unmerged
     assert last == before + spelt(trimming, "c<|end|><|start|>user\nGo<|end|><|start|>assistant\n")
 
 

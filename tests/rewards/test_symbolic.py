@@ -1,10 +1,14 @@
+import asyncio
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from pawl import threads
 from pawl.errors import InputError
+from pawl.rewards.grading import Occasion
 from pawl.rewards.symbolic import is_equal, reference_expression
-from tests.rewards.scoring import row, score, scorer
+from tests.rewards.scoring import group, row, scorer
 
 
 @pytest.mark.parametrize(
@@ -40,11 +44,18 @@ def test_equal_expressions_match_however_they_are_written(reference, right, wron
     assert [answer for answer in right + wrong if is_equal(answer, parsed)] == right
 
 
-def test_an_answer_that_would_never_be_evaluated_scores_0_and_the_rest_are_scored():
-    answers = ["<think>7?</think> 4/2", "It is 9^9^9^9", "2"]
-    episodes = score([{"use": "math", "timeout": 2}], answers, answer=2).episodes
-    assert [episode.reward for episode in episodes] == [1, 0, 1]
-    assert episodes[1].notes == {"math/error": "took longer than its timeout of 2 s"}
+def test_an_answer_that_would_never_be_evaluated_scores_0_in_time_and_the_rest_are_scored_on_any_thread():
+    def scored():
+        def within(seconds, *answers):
+            return threads.run(asyncio.wait_for(scoring.score(group(answers, answer=2), Occasion()), seconds)).episodes
+
+        with scorer({"use": "math", "timeout": 2}) as scoring:  # the first and the last have a worker to start
+            return *within(None, "2"), *within(10, "<think>7?</think> 4/2", "It is 9^9^9^9"), *within(None, "2")
+
+    with ThreadPoolExecutor() as pool:
+        episodes = pool.submit(scored).result()
+    assert [episode.reward for episode in episodes] == [1, 1, 0, 1]
+    assert episodes[2].notes == {"math/error": "took longer than its timeout of 2 s"}
 
 
 @pytest.mark.parametrize(("reference", "complaint"), [("no one knows", "holds no expression"), ([1], "not a number")])

@@ -26,13 +26,15 @@ from tests import tiny
 from tests.playing import FORGETFUL, play, prompter, row
 
 ROOMY = Limits(batch_size=64, cache_tokens=10_000, prefill_tokens=1000)
+DELETING = FORGETFUL.replace("split('</think>')[-1]", "split('<think>')[0]")
+"""Random weights never close their reasoning, so this template deletes all that follows the opening tag."""
 
 
 class Echo(Env):
     """It pauses, as a real one does, so the sampler is idle between turns."""
 
-    def __init__(self, reply="And?", done=False, pause=0.0):
-        self._step, self._pause = Step(({"role": "user", "content": reply},), done=done), pause
+    def __init__(self, reply="And?", done=False, pause=0.0, role="user"):
+        self._step, self._pause = Step(({"role": role, "content": reply},), done=done), pause
 
     async def reset(self, row):
         return row.messages
@@ -82,10 +84,12 @@ def test_an_environment_that_never_closes_is_left_behind():
 
 
 @pytest.mark.parametrize("template", [tiny.CHAT_TEMPLATE, FORGETFUL])
-def test_a_prompt_that_was_cut_stays_cut_in_later_turns(template):
+def test_a_prompt_that_was_cut_keeps_its_markers_and_stays_cut_in_later_turns(template):
     problem, cut = row("z" * 200 + "Go"), {"template": template, "max_prompt_length": 40}
     first, second = play(world(), limits(max_turns=2), ["a</think>b"], problem, **cut)[0].turns
     assert len(first.prompt_ids) == 40
+    text = tiny.tokenizer().decode(first.prompt_ids).removesuffix("<think>")
+    assert text.startswith("<s><|start|>user\nzz") and text.endswith("zzGo<|end|><|start|>assistant\n")
     assert second.prompt_ids[:30] == first.prompt_ids[:30]
 
 
@@ -103,6 +107,18 @@ def test_each_turn_holds_the_context_that_it_was_sampled_in():
         f"{opening}<think>first plan</think>One.<|end|>",
         f"{opening}One.<|end|><|start|>user\nAnd?<|end|><|start|>assistant\n<think>second plan</think>Two.<|end|>",
     ]
+
+
+def test_the_answer_that_rewards_get_has_the_tag_that_the_template_opened():
+    (episode,) = play(world(done=True), limits(), ["plan</think>One."], template=FORGETFUL)
+    assert episode.answer == "<think>plan</think>One."
+
+
+def test_a_tool_s_result_is_in_the_next_context_and_among_no_sampled_ids():
+    (episode,) = play(world("42", role="tool"), limits(max_turns=2), ["One.", "Two."])
+    decode = tiny.tokenizer().decode
+    assert [decode(turn.sampled_ids) for turn in episode.turns] == ["One.<|end|>", "Two.<|end|>"]
+    assert decode(episode.turns[1].prompt_ids).endswith("<|start|>tool\n42<|end|><|start|>assistant\n")
 
 
 def played(policy, prompts, adapter=BASE, engine=ROOMY, turns=3):
@@ -137,8 +153,7 @@ def continues(episode):
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen3_5_text"])
 @pytest.mark.parametrize("deletes", [False, True])
 def test_sampler_and_trainer_agree_on_every_turn(architecture, deletes):
-    # Random weights never close their reasoning, so this template deletes all that follows the opening tag.
-    template = FORGETFUL.replace("split('</think>')[-1]", "split('<think>')[0]") if deletes else tiny.CHAT_TEMPLATE
+    template = DELETING if deletes else tiny.CHAT_TEMPLATE
     policy = Policy(tiny.model(architecture))
     episodes = played(policy, prompter(template, max_completion_length=10))
     assert policy.shares_prefixes == (architecture != "qwen3_5_text")
@@ -191,12 +206,15 @@ def test_a_history_that_was_evicted_is_computed_again_correctly(llama, engine):
     assert_agreement(policy, reference, played(policy, prompts, engine=engine))
 
 
+@pytest.mark.parametrize("deletes", [False, True])
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
-def test_only_the_policy_s_own_tokens_carry_loss(architecture):
+def test_only_the_policy_s_own_tokens_carry_loss(architecture, deletes):
     """The gradient is that of the sampled tokens' log-probabilities, each taken from its turn alone."""
     policy = Policy(tiny.model(architecture))
     adapter = tiny.adapter(policy.model)
-    (turns, *_) = played(policy, prompter(max_completion_length=6), adapter)
+    (turns, *_) = played(
+        policy, prompter(DELETING if deletes else tiny.CHAT_TEMPLATE, max_completion_length=6), adapter
+    )
     learner = Learner(policy, adapter, BASE, Config(model={"name": "tiny"}))
     weights = [tensor for lora in learner.adapter.values() for tensor in (lora.down, lora.up)]
     with policy.using(learner.adapter):

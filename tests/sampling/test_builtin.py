@@ -165,6 +165,21 @@ def test_a_turn_ends_on_the_adapter_that_began_it_and_no_cache_outlives_one(arch
     assert_trainer_agrees(policy, [new], second)
 
 
+def test_a_hundred_updates_leave_every_bit_of_the_base():
+    policy, turns = Policy(tiny.model("qwen2_moe")), []  # an architecture whose weights are not packed, and can be read
+    before = {name: weight.clone() for name, weight in policy.model.state_dict().items()}
+
+    async def use(sampler, _):
+        for version in range(100):
+            await sampler.update("policy", tiny.adapter(policy.model, seed=version), version)
+            if version % 25 == 0:
+                turns.append(await sampler.sample(Request(SYSTEM, Decoding(10), "policy", 0)))
+
+    with_sampler(policy, use)
+    assert len({turn.logprobs for turn in turns}) == 4
+    assert [name for name, weight in policy.model.state_dict().items() if not weight.equal(before[name])] == []
+
+
 def test_a_cancelled_request_frees_its_place():
     policy = Policy(tiny.model())
     seen = count_tokens(policy)

@@ -137,6 +137,32 @@ def test_a_server_that_restarts_gets_the_adapter_again(staged, base, tmp_path):
         asyncio.run(main(running))
 
 
+def test_no_name_serves_two_adapters_even_in_one_slot_and_version(staged, upstream):
+    """vLLM keys its prefix cache by the name, and keeps it when the adapter is unloaded."""
+
+    async def main(url):
+        async with staged(url) as stage:
+            await answer(stage, [0])
+            await stage.sampler.update("policy", tiny.adapter(stage.policy.model, seed=1))
+            await stage.sampler.sample(Request(PROMPT, Decoding(2), "policy", 100))
+
+    with proxied(upstream) as proxy:
+        asyncio.run(main(proxy.url))
+    assert len({request.body["model"] for request in filter(is_sampling, proxy.requests)}) == 2
+
+
+def test_a_request_that_stalls_times_out_and_is_sent_again(staged, upstream):
+    stalls = [STALL]
+
+    async def main(url):
+        async with staged(url, timeout=0.5, retries=20) as stage, asyncio.timeout(15):
+            await answer(stage, [0])
+
+    with proxied(upstream, lambda request: stalls.pop() if stalls and is_sampling(request) else None) as proxy:
+        asyncio.run(main(proxy.url))
+    assert not stalls
+
+
 def test_with_every_server_gone_the_error_names_each_and_its_fault(staged, upstream, tmp_path, caplog):
     gone = []
 
