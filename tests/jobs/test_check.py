@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+import torch
 
 import pawl
 from pawl.jobs.init import EXAMPLES
@@ -43,6 +44,14 @@ def test_long_rope_is_used_only_within_its_original_length(project, tmp_path):
 def test_what_would_stop_a_run_stops_check(project, override, message):
     with pytest.raises(pawl.InputError, match=message):
         pawl.check(project, override)
+
+
+def test_only_pawl_s_float32_merges_override_the_machine_s_dtype(project, trained, tmp_path, monkeypatch):
+    monkeypatch.setattr("pawl.model.hardware.choose_dtype", lambda name, _: getattr(torch, name, torch.bfloat16))
+    wide, narrow = (pawl.export(trained.run_dir, tmp_path / name, dtype=name).path for name in ("float32", "bfloat16"))
+    foreign = shutil.copytree(wide, tmp_path / "foreign", ignore=shutil.ignore_patterns("pawl.json"))
+    found = [pawl.check(project, f"model.name={model}", "model.dtype=auto").dtype for model in (wide, narrow, foreign)]
+    assert found == ["float32", "bfloat16", "bfloat16"]
 
 
 def test_a_run_folder_given_as_the_base_points_at_model_adapter(project, trained):
