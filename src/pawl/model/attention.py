@@ -1,22 +1,19 @@
 """Attention over a trie of tokens, plugged into `transformers` in place of its own.
 
 The architectures stay as `transformers` defines them. They are given the trie's tokens as one row, each with its own
-position, and they hand the `layout` keyword down to `attend`.
+position, and they hand the `layout` keyword down to here.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from pawl.model.tiles import Tiles, plan_blocks
-from pawl.model.trie import Branch, Indices
+from pawl.model.layout import Heads, Layout, pick
 
 NAME = "pawl_trie"
 
@@ -25,53 +22,73 @@ ARCHITECTURES = frozenset(
 )
 """Each is tested against its own attention. Others can be wrong in silence: some pass no window, some add sinks."""
 
-Store = Callable[[int, Tensor, Tensor], Tensor]
-"""Given a layer, slots and their new keys and values, keeps them and returns that layer's whole pool."""
-
-
-class Layout:
-    """One forward pass: its tokens, and who attends to whom. Every layer shares it.
-
-    Without a `store`, the pass has the whole trie, and a slot is the index of one of its tokens.
-    """
-
-    def __init__(self, branches: Sequence[Branch], device: torch.device, store: Store | None = None) -> None:
-        self.device, self.store = device, store
-        max_queries, call_cost = (64, 2_000) if device.type == "cpu" else (512, 1_000_000)
-        self.blocks = plan_blocks(branches, max_queries, call_cost)
-        self.tokens = self._join([np.asarray(branch.tokens) for branch in branches])
-        self.positions = self._join([np.arange(branch.start, len(branch.path)) for branch in branches])
-        self.slots = self._join([branch.path[branch.start :] for branch in branches])
-        self.keys = self._join([block.keys for block in self.blocks])
-        queries = np.concatenate([block.queries.ravel() for block in self.blocks])
-        self.queries = self._join([queries])
-        self.unpad = self._join([np.unique(queries, return_index=True)[1]])
-        self.query_counts = [block.queries.size for block in self.blocks]
-        self.key_counts = [block.keys.size for block in self.blocks]
-        self._masks: dict[tuple[int | None, int, torch.dtype], list[Tensor]] = {}
-
-    def masks(self, window: int | None, repeats: int, dtype: torch.dtype) -> list[Tensor]:
-        """For each block, what to add to its scores: [tiles, 1, queries * repeats, keys]."""
-        if (kind := (window, repeats, dtype)) not in self._masks:
-            self._masks[kind] = [self._mask(block, *kind) for block in self.blocks]
-        return self._masks[kind]
-
-    def _mask(self, block: Tiles, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
-        horizons, branches, key_positions, query_positions = (
-            torch.as_tensor(array, device=self.device)
-            for array in (block.horizons, block.key_branches, block.key_positions, block.query_positions)
-        )
-        hidden = key_positions[:, None] >= horizons.gather(2, branches[:, None].expand(-1, horizons.shape[1], -1))
-        if window is not None:  # a window counts positions, not places in the pack
-            hidden |= key_positions[:, None] <= query_positions[:, :, None] - window
-        mask = torch.zeros(hidden.shape, dtype=dtype, device=self.device).masked_fill_(hidden, -torch.inf)
-        return mask.repeat_interleave(repeats, dim=1)[:, None]
-
-    def _join(self, arrays: list[Indices]) -> Tensor:
-        return torch.as_tensor(np.concatenate(arrays, axis=None), device=self.device)
+_Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def attend(
+    joined: Tensor, heads: Heads, layer: int, layout: Layout, scale: float, window: int | None, softcap: float | None
+) -> Tensor:
+    """[tokens, all heads, width] to [1, tokens, query heads * width]."""
+    masks = layout.masks(window, heads.queries // heads.keys, joined.dtype)
+    # PyTorch's fused kernel has no soft cap, and on a CPU in bfloat16 it takes three times as long as the products.
+    is_fused = softcap is None and not (joined.is_cpu and joined.dtype == torch.bfloat16)
+    kernel = partial(_fused, scale) if is_fused else partial(_by_products, scale, softcap)
+    if joined.requires_grad and not (is_fused and joined.is_cuda):
+        output = _Recomputed.apply(joined, heads, layer, layout, kernel, masks)
+    else:
+        output = _by_blocks(joined, heads, layer, layout, kernel, masks)
+    return output.view(1, len(joined), -1)
+
+
+def _by_blocks(
+    joined: Tensor, heads: Heads, layer: int, layout: Layout, kernel: _Kernel, masks: list[Tensor]
+) -> Tensor:
+    rows = layout.rows(heads)
+    blocks = zip(rows.queries, layout.context(layer, joined, heads), masks, strict=True)
+    outputs = [kernel(pick(joined, queries), pairs, mask).flatten(0, 2) for queries, pairs, mask in blocks]
+    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).index_select(0, rows.outputs)
+
+
+class _Recomputed(torch.autograd.Function):
+    """Keeps neither the scores nor each tile's copy of its keys, which both grow with the square of the length."""
+
+    @staticmethod
+    def forward(context: Any, joined: Tensor, *plan: Any) -> Tensor:
+        context.save_for_backward(joined)
+        context.plan = plan
+        return _by_blocks(joined, *plan)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (joined,), (heads, _, layout, kernel, masks) = context.saved_tensors, context.plan
+        rows, width = layout.rows(heads), joined.shape[-1]
+        sizes = [queries.numel() for queries in rows.queries]
+        padded = gradient.new_zeros(sum(sizes), width).index_copy_(0, rows.outputs, gradient)
+        total = joined.new_zeros(joined.numel() // width, width)
+        for queries, pairs, mask, outer in zip(rows.queries, rows.pairs, masks, padded.split(sizes), strict=True):
+            inputs = pick(joined, queries).requires_grad_(), pick(joined, pairs).requires_grad_()
+            with torch.enable_grad():
+                output = kernel(*inputs, mask)
+            parts = torch.autograd.grad(output, inputs, outer.view(output.shape))
+            for index, part in zip((queries, pairs), parts, strict=True):
+                total.index_add_(0, index.view(-1), part.reshape(-1, width))
+        return total.view(joined.shape), *[None] * len(context.plan)
+
+
+def _fused(scale: float, queries: Tensor, pairs: Tensor, mask: Tensor) -> Tensor:
+    keys, values = pairs.unbind()
+    return scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+
+
+def _by_products(scale: float, softcap: float | None, queries: Tensor, pairs: Tensor, mask: Tensor) -> Tensor:
+    keys, values = pairs.unbind()
+    scores = queries @ keys.mT
+    if softcap is not None:
+        scores, scale = torch.tanh(scores * (scale / softcap)), softcap
+    return mask.add(scores, alpha=scale).softmax(dim=-1) @ values
+
+
+def _for_transformers(
     module: Any,
     query: Tensor,
     key: Tensor,
@@ -85,34 +102,10 @@ def attend(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, width], with fewer heads for keys and values. Returns [1, tokens, heads, width]."""
-    heads, kv_heads, width = query.shape[1], key.shape[1], query.shape[3]
-    pool = torch.cat([key.transpose(1, 2), value.transpose(1, 2)], dim=2).squeeze(0)  # [slots, 2 * kv_heads, width]
-    if layout.store is not None:
-        pool = layout.store(module.layer_idx, layout.slots, pool)
-    # Without a fused backward pass every score would be kept, so there they are computed again.
-    keeps_scores = torch.is_grad_enabled() and (softcap is not None or query.is_mps)
-    kernel = partial(checkpoint, _kernel, use_reentrant=False) if keeps_scores else _kernel
-    outputs = []
-    for queries, pairs, mask in zip(
-        query.squeeze(0).transpose(0, 1).index_select(0, layout.queries).split(layout.query_counts),
-        pool.index_select(0, layout.keys).split(layout.key_counts),
-        layout.masks(sliding_window, heads // kv_heads, query.dtype),
-        strict=True,
-    ):
-        tiles = len(mask)
-        # The heads that share a key become further queries on it, so that keys are never repeated.
-        folded = queries.view(tiles, -1, kv_heads, heads // kv_heads, width).transpose(1, 2)
-        keys, values = pairs.view(tiles, -1, 2 * kv_heads, width).transpose(1, 2).chunk(2, dim=1)
-        output = kernel(folded.flatten(2, 3), keys, values, mask, scaling or width**-0.5, softcap)
-        outputs.append(output.unflatten(2, folded.shape[2:4]).transpose(1, 2).reshape(-1, heads, width))
-    return torch.cat(outputs).index_select(0, layout.unpad)[None], None
+    heads, width = Heads(query.shape[1], key.shape[1]), query.shape[3]
+    joined = torch.cat([part.squeeze(0).transpose(0, 1) for part in (query, key, value)], dim=1)
+    output = attend(joined, heads, module.layer_idx, layout, scaling or width**-0.5, sliding_window, softcap)
+    return output.unflatten(2, (-1, width)), None
 
 
-def _kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, softcap: float | None) -> Tensor:
-    if softcap is None:
-        return scaled_dot_product_attention(query, key, value, mask, scale=scale)
-    scores = torch.tanh(query @ key.mT * (scale / softcap)) * softcap + mask
-    return scores.softmax(dim=-1, dtype=torch.float32).to(value.dtype) @ value
-
-
-AttentionInterface.register(NAME, attend)
+AttentionInterface.register(NAME, _for_transformers)

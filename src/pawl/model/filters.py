@@ -9,13 +9,14 @@ def keep_likeliest(probabilities: Tensor, top_k: int = 0, top_p: float = 1.0, mi
     if 0 < top_k < vocabulary:
         probabilities *= probabilities >= probabilities.topk(top_k).values[:, -1:]
     if top_p < 1:
-        probabilities *= probabilities >= _nucleus_floor(probabilities, top_p)
+        # Looking further only where needed means reading values, which a GPU would have to wait for.
+        probabilities *= probabilities >= _nucleus_floor(probabilities, top_p, 256 if probabilities.is_cpu else vocabulary)
     if min_p > 0:
         probabilities *= probabilities >= min_p * probabilities.amax(dim=-1, keepdim=True)
     return probabilities
 
 
-def _nucleus_floor(probabilities: Tensor, top_p: float, candidates: int = 256) -> Tensor:
+def _nucleus_floor(probabilities: Tensor, top_p: float, candidates: int) -> Tensor:
     """Sorting a whole vocabulary is slow and seldom needed, so look further only in the rows that need it."""
     likeliest = probabilities.topk(min(candidates, probabilities.shape[1])).values
     short = likeliest.cumsum(dim=-1) < top_p * probabilities.sum(dim=-1, keepdim=True)

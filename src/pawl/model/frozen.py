@@ -5,14 +5,16 @@ times faster than PyTorch's default. Its operators are private to PyTorch, so th
 """
 
 import platform
+from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
 from pawl.model.hardware import is_intel
+from pawl.model.lora import weight_of
 
 
 class FrozenLinear:
@@ -20,6 +22,19 @@ class FrozenLinear:
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self.weight, self.bias = weight, bias
+
+    @classmethod
+    def replacing(cls, layers: Sequence[Any]) -> Self:
+        """One product whose outputs are those of `layers`, side by side. Their weights become views of its own."""
+        weights = [weight_of(layer) for layer in layers]
+        if len(layers) == 1:
+            return cls(weights[0], layers[0].bias)
+        weight, bias = torch.cat(weights), None
+        if any(layer.bias is not None for layer in layers):
+            bias = torch.cat([w.new_zeros(len(w)) if x.bias is None else x.bias for x, w in zip(layers, weights, strict=True)])
+        for layer, part in zip(layers, weight.split([len(part) for part in weights]), strict=True):
+            layer.weight.data = part
+        return cls(weight, bias)
 
     def __call__(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)
@@ -37,18 +52,13 @@ class PackedLinear(FrozenLinear):
         self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), None)
 
     @classmethod
-    def replacing(cls, weight: Tensor, layer: Any) -> "PackedLinear":
-        """Keep only the packed copy. The layer is left with a weight of the right shape, all NaN, in no memory."""
-        packed = cls(weight, layer.bias)
+    def replacing(cls, layers: Sequence[Any]) -> Self:
+        """Keep only the packed copy. Each layer is left with a weight of the right shape, all NaN, in no memory."""
+        packed = super().replacing(layers)
         packed.weight = packed._packed
-        layer.weight.data = weight.new_full((), torch.nan).expand(layer.weight.shape)
+        for layer in layers:
+            layer.weight.data = layer.weight.new_full((), torch.nan).expand(layer.weight.shape)
         return packed
-
-    def plus(self, up: Tensor, down: Tensor, scale: float) -> "PackedLinear":
-        """Another layer, whose weight is this one's plus `scale * up @ down`."""
-        layer = PackedLinear(self._packed.to_dense().addmm_(up, down, alpha=scale), self.bias)
-        layer.weight = layer._packed
-        return layer
 
     def __call__(self, x: Tensor) -> Tensor:
         return Product.apply(x, self) if x.requires_grad else self.forward(x)
@@ -85,7 +95,7 @@ def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
         tensor.copy_(torch.arange(tensor.numel()).view(tensor.shape) % 3)
     plain, gradient = FrozenLinear(layer.weight.clone(), layer.bias), x.repeat(1, 2)
     try:
-        packed = PackedLinear.replacing(plain.weight, layer)
+        packed = PackedLinear.replacing([layer])
         return packed(x).equal(plain(x)) and packed.transposed(gradient).equal(plain.transposed(gradient))
     except (AttributeError, RuntimeError):
         return False

@@ -1,13 +1,12 @@
 """LoRA: adapters as plain tensors, laid over a base that never changes."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import dropout, linear
 from transformers.pytorch_utils import Conv1D
 
 
@@ -71,28 +70,3 @@ def highest_rank(*adapters: Adapter) -> int:
 
 def tensors(adapter: Adapter) -> Iterable[Tensor]:
     return (tensor for lora in adapter.values() for tensor in (lora.down, lora.up))
-
-
-Layer = Callable[[Tensor], Tensor]
-Folded = Mapping[str, Layer]
-"""An adapter as whole layers that stand in for the base's."""
-
-
-@dataclass
-class Switch:
-    """Which adapter the model's layers apply just now."""
-
-    adapter: Adapter | Folded = field(default_factory=dict)
-    dropout: float = 0.0
-
-    def wire(self, path: str, base: Layer) -> Layer:
-        """A `forward` for the layer at `path`. The layer keeps its class and its parameters' names."""
-
-        def forward(x: Tensor) -> Tensor:
-            if not isinstance(lora := self.adapter.get(path, base), Lora):
-                return lora(x)
-            rows = x.reshape(-1, x.shape[-1])
-            low_rank = linear(dropout(rows, self.dropout) if self.dropout else rows, lora.down.to(x.dtype))
-            return base(rows).addmm_(low_rank, lora.up.to(x.dtype).T, alpha=lora.scale).view(*x.shape[:-1], -1)
-
-        return forward

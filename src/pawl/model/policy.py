@@ -1,7 +1,7 @@
 """One copy of the base weights, run under whichever adapter each call names."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -10,18 +10,22 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.pytorch_utils import Conv1D
 
 from pawl.episode import Tokens, Turn
 from pawl.errors import RunError
-from pawl.model import attention, quantized
+from pawl.model import attention, blocks, quantized
 from pawl.model.frozen import FrozenLinear, PackedLinear, can_pack
+from pawl.model.graphs import Graphs
 from pawl.model.head import Head
-from pawl.model.lora import Adapter, Folded, Switch, weight_of
-from pawl.model.norms import fuse_norms
+from pawl.model.layout import Layout
+from pawl.model.lora import Adapter
+from pawl.model.norms import fused_norms
+from pawl.model.projections import Adapted, Projection
 from pawl.model.sizing import Footprint
 from pawl.model.targets import linear_layers
 from pawl.model.trie import Indices, build_trie, covering_rows
+
+_Forwards = dict[nn.Module, Callable[..., Any]]
 
 _TRIAL = [(11, 12, 13, 14, 15, 16), (11, 12, 13, 17, 18, 19)]
 
@@ -43,48 +47,35 @@ class Policy:
         quantized.take_over(model)
         self.footprint = Footprint.of(model, self.device, self.dtype)
         expected = model(input_ids=torch.tensor(_TRIAL, device=self.device), use_cache=False).logits.float()
-        # Only tested architectures are packed: others may read a layer's weight without calling the layer.
-        # Nor is a sharded base, whose weights are there only while their layer runs.
+        # Only tested architectures hand over their weights: others may read one without calling its layer.
+        # Nor does a sharded base, whose weights are there only while their layer runs.
         is_whole = not any(hasattr(parameter, "device_mesh") for parameter in model.parameters())
-        packs = is_whole and not self.is_quantized and is_tested(model) and can_pack(self.device, self.dtype)
-        self.head = Head.of(model, PackedLinear if packs else FrozenLinear)
-        self._switch = Switch()
-        self._packed: dict[str, PackedLinear] = {}
-        for path, layer in linear_layers(model).items():
-            if packs and type(layer) in (nn.Linear, Conv1D):
-                self._packed[path] = PackedLinear.replacing(weight_of(layer), layer)
-            layer.forward = self._switch.wire(path, self._packed.get(path, layer.forward))
-        if is_whole and self.dtype == torch.float32 and self.device.type == "cpu":
-            fuse_norms(self.decoder)
-        self.shares_prefixes = False
-        self.why_plain = self._choose_path(expected)
+        kind = None
+        if is_whole and not self.is_quantized and is_tested(model):
+            kind = PackedLinear if can_pack(self.device, self.dtype) else FrozenLinear
+        self.head = Head.of(model, kind or FrozenLinear)
+        self._projections: list[Projection] = []
+        self.shares_prefixes = self.is_fused = False
+        self.why_plain = self._choose_path(expected, self._take_layers(kind))
         """Why the plain path is in use; None on the fast path."""
+        self.graphs = Graphs.for_model(self.decoder.config, self.device)
+
+    def adapted(self, adapter: Adapter) -> Adapted:
+        """For many passes without a gradient: `using` would prepare the adapter for each."""
+        return Adapted(self._projections, adapter, self.dtype, dropout=0.0)
 
     @contextmanager
-    def using(self, adapter: Adapter | Folded, *, dropout: float = 0.0, checkpointing: bool = False) -> Iterator[None]:
+    def using(self, adapter: Adapter, *, dropout: float = 0.0, checkpointing: bool = False) -> Iterator[None]:
         """Apply `adapter` inside the block. A backward pass belongs inside too, as it may run layers again."""
         modules = self.decoder.modules() if checkpointing else ()
         layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
-        self._switch.adapter, self._switch.dropout = adapter, dropout
-        for layer in layers:  # `transformers` checkpoints only in training mode, which would also turn dropout on
-            layer.__dict__["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
+        # `transformers` checkpoints only in training mode, which would also turn dropout on.
+        _replace({layer: partial(checkpoint, layer.forward, use_reentrant=False) for layer in layers})
         try:
-            yield
+            with Adapted(self._projections, adapter, self.dtype, dropout):
+                yield
         finally:
-            self._switch.adapter, self._switch.dropout = {}, 0.0
-            for layer in layers:
-                del layer.forward
-
-    def for_decoding(self, adapter: Adapter) -> Adapter | Folded:
-        """`adapter` in the form that is fastest over many small passes.
-
-        There LoRA's two small products cost a third of the large one. So where float32 makes it exact and memory
-        allows, the adapter is folded into a passing copy of the weights.
-        """
-        has_room = 4 * self.footprint.weights < self.footprint.room
-        if self.dtype != torch.float32 or not has_room or not adapter.keys() <= self._packed.keys():
-            return adapter
-        return {path: self._packed[path].plus(lora.up, lora.down, lora.scale) for path, lora in adapter.items()}
+            _restore(layers)
 
     def logprobs(self, turns: Sequence[Turn], temperature: float) -> Tensor:
         """The log-probability of every sampled token, turn after turn, from one forward pass."""
@@ -97,7 +88,7 @@ class Policy:
         targets = torch.tensor([token for turn in turns for token in turn.sampled_ids], device=self.device)
         return hidden, torch.as_tensor(positions, device=self.device), targets
 
-    def run(self, layout: attention.Layout) -> Tensor:
+    def run(self, layout: Layout) -> Tensor:
         """The fast path: final hidden states of the layout's tokens, [tokens, width]."""
         inputs = {"input_ids": layout.tokens[None], "position_ids": layout.positions[None]}
         return self.decoder(**inputs, use_cache=False, layout=layout).last_hidden_state.squeeze(0)
@@ -106,7 +97,7 @@ class Policy:
         """Final hidden states as [slots, width], and the slots of each sequence."""
         if self.shares_prefixes:
             branches, paths = build_trie(sequences)
-            return self.run(attention.Layout(branches, self.device)), paths
+            return self.run(Layout(branches, self.device)), paths
         rows, owners = covering_rows(sequences)
         longest = max(map(len, rows))
         # Padding on the right needs no mask: no token looks ahead.
@@ -115,7 +106,17 @@ class Policy:
         slots = [row * longest + np.arange(len(tokens)) for row, tokens in zip(owners, sequences, strict=True)]
         return hidden.flatten(0, 1), slots
 
-    def _choose_path(self, expected: Tensor) -> str | None:
+    def _take_layers(self, kind: type[FrozenLinear] | None) -> _Forwards:
+        """Make a projection of every linear layer. Returns a fused `forward` for the modules that have one."""
+        layers, fused = dict(linear_layers(self.model)), _Forwards(fused_norms(self.decoder))
+        for path, block in self.model.named_modules() if is_tested(self.model) else ():
+            if (first := [f"{path}.{name}" for name in blocks.first_layers(block)]) and layers.keys() >= set(first):
+                self._projections.append(Projection({name: layers.pop(name) for name in first}, kind))
+                fused[block] = blocks.fused_forward(block, self._projections[-1])
+        self._projections += [Projection({path: layer}, kind) for path, layer in layers.items()]
+        return fused
+
+    def _choose_path(self, expected: Tensor, fused: _Forwards) -> str | None:
         """Keep the fastest path whose logits on a small trie match those of the model's own forward pass."""
 
         def agrees() -> bool:
@@ -128,6 +129,12 @@ class Policy:
         if is_tested(self.model):
             self.decoder.set_attn_implementation(attention.NAME)
             self.shares_prefixes = True
+            _replace(fused)
+            with suppress(AttributeError, TypeError):  # a later `transformers` may build or call a block differently
+                self.is_fused = agrees()
+            if self.is_fused:
+                return None
+            _restore(fused)
             if agrees():
                 return None
             self.decoder.set_attn_implementation(own_attention)
@@ -138,3 +145,13 @@ class Policy:
         if not agrees():
             raise RunError(f"pawl cannot train {architecture} models: they compute their logits in a way of their own.")
         return reason
+
+
+def _replace(forwards: _Forwards) -> None:
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+
+
+def _restore(modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        del module.forward

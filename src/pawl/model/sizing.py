@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from pawl.model import hardware
-from pawl.model.head import CHUNK_LOGITS
+from pawl.model.head import chunk_logits
 from pawl.model.lora import shape_of
 from pawl.model.quantized import BYTES_PER_WEIGHT, bits_of, quantized_layers
 from pawl.model.targets import linear_layers
 
+STRIDE_SHARE = 1.5
+"""While decoding, a copy of the keys in use may take this many times the cache's size."""
 _LIBRARIES = 500 * 2**20
-_HEAD = 4 * CHUNK_LOGITS * 4
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,13 @@ class Footprint:
         )
 
     @property
+    def head(self) -> int:
+        return 3 * 4 * chunk_logits(self.on_cpu)
+
+    @property
     def room(self) -> int:
         """What sampling and training may each use in their turn. The rest is for adapters and fragmentation."""
-        return max(0, int(0.6 * (self.memory - self.weights - _LIBRARIES - _HEAD)))
+        return max(0, int(0.6 * (self.memory - self.weights - _LIBRARIES - self.head)))
 
     @property
     def token_budget(self) -> int:
@@ -74,7 +79,7 @@ class Footprint:
 
     @property
     def cache_tokens(self) -> int:
-        return self.room // 2 // self.cache_per_token  # growing the pool holds the old one and the new
+        return self.room // 2 // self.cache_per_token  # the other half is for the copy
 
     def needs_checkpointing(self, tokens: int) -> bool:
         return tokens * self.activations_per_token > self.room
@@ -82,7 +87,7 @@ class Footprint:
     def peak(self, adapter_size: int, cached_tokens: int, packed_tokens: int, checkpointing: bool) -> int:
         """An adapter's numbers are each held five times: weight, gradient, AdamW's two moments, the sampler's copy."""
         per_token = self.checkpointed_per_token if checkpointing else self.activations_per_token
-        work = max(cached_tokens * self.cache_per_token, packed_tokens * per_token + _HEAD)
+        work = max(cached_tokens * self.cache_per_token, packed_tokens * per_token + self.head)
         return _LIBRARIES + self.weights + 5 * 4 * adapter_size + work
 
 

@@ -7,15 +7,33 @@ which is one call to the attention kernel. Training, prefill and decoding all us
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pawl.model.trie import Branch, Indices, shared_length
 
-MAX_BRANCHES = 8
+_MAX_BRANCHES = 8
 """In a tile. More would read a shared prompt less often, but score more keys that the mask then hides."""
+_KEY_COST = 6
+"""Reading a key takes as long as scoring it against this many queries."""
 _KEY_ALIGNMENT = 8  # GPU kernels copy a mask whose rows are not a multiple of this
 _NEVER = np.iinfo(np.int64).max
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What suits a device. A pair is a query and a key."""
+
+    tile_queries: int
+    block_pairs: int
+    call_pairs: int
+    """The wasted pairs that take as long as one more call to the kernel."""
+
+
+CPU = Sizes(tile_queries=64, block_pairs=2**17, call_pairs=2_000)
+GPU = Sizes(tile_queries=512, block_pairs=2**24, call_pairs=1_000_000)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,30 +44,44 @@ class Tiles:
     """[queries] Which of the pass's tokens ask."""
     query_positions: Indices
     horizons: Indices
-    """[queries, MAX_BRANCHES] A query sees those keys of each branch whose position is below this."""
+    """[queries, branches] A query sees those keys of each branch whose position is below this."""
     keys: Indices
     """[keys] The slots to read."""
     key_positions: Indices
     key_branches: Indices
     """[keys] The branch of the tile that first needed each key."""
 
+    @property
+    def is_padding(self) -> NDArray[np.bool_]:
+        """[keys]"""
+        return self.key_positions == _NEVER
 
-def plan_blocks(branches: Sequence[Branch], max_queries: int, call_cost: int) -> list[Tiles]:
-    """`call_cost` is the number of wasted query-key pairs that take as long as one more call to the kernel."""
-    blocks: list[list[Tiles]] = []
-    queries = keys = useful = 0
-    for tile in sorted(_tiles(branches, max_queries), key=lambda tile: (len(tile.queries), len(tile.keys))):
+
+def plan_blocks(branches: Sequence[Branch], sizes: Sizes) -> list[Tiles]:
+    tiles = _tiles(branches, sizes.tile_queries, _branches_per_tile(branches))
+    blocks: list[list[Tiles]] = [[]]
+    keys = useful = 0
+    for tile in sorted(tiles, key=lambda tile: (len(tile.queries), len(tile.keys))):
         area = len(tile.queries) * len(tile.keys)
-        queries, keys, useful = len(tile.queries), max(keys, len(tile.keys)), useful + area
-        if blocks and (len(blocks[-1]) + 1) * queries * keys <= 1.15 * useful + call_cost:
-            blocks[-1].append(tile)
-        else:
-            blocks.append([tile])
+        keys, useful = max(keys, len(tile.keys)), useful + area
+        padded = (len(blocks[-1]) + 1) * len(tile.queries) * keys
+        if blocks[-1] and padded > min(sizes.block_pairs, 1.15 * useful + min(sizes.call_pairs, useful)):
+            blocks.append([])
             keys, useful = len(tile.keys), area
+        blocks[-1].append(tile)
     return [_stack(block) for block in blocks]
 
 
-def _tiles(branches: Sequence[Branch], max_queries: int) -> Iterator[Tiles]:
+def _branches_per_tile(branches: Sequence[Branch]) -> int:
+    """In decoding, answers that have grown long beside their prompt are better off apart."""
+    if any(len(branch.tokens) > 1 for branch in branches):
+        return _MAX_BRANCHES
+    shared = [0, *(shared_length(first.path, second.path) for first, second in pairwise(branches))]
+    distinct = sum(len(branch.path) for branch in branches) - sum(shared)
+    return min((_MAX_BRANCHES, 4, 2, 1), key=lambda count: (distinct + sum(shared[::count])) * (_KEY_COST + count))
+
+
+def _tiles(branches: Sequence[Branch], max_queries: int, max_branches: int) -> Iterator[Tiles]:
     pieces: list[tuple[Indices, int]] = []
     first = count = 0
     for branch in branches:
@@ -58,7 +90,7 @@ def _tiles(branches: Sequence[Branch], max_queries: int) -> Iterator[Tiles]:
             end = min(len(branch.path), start + max_queries - count)
             pieces.append((branch.path[:end], start))
             count, start = count + end - start, end
-            if count == max_queries or len(pieces) == MAX_BRANCHES:
+            if count == max_queries or len(pieces) == max_branches:
                 yield _tile(pieces, first)
                 pieces, first, count = [], first + count, 0
     if pieces:
@@ -68,7 +100,7 @@ def _tiles(branches: Sequence[Branch], max_queries: int) -> Iterator[Tiles]:
 def _tile(pieces: list[tuple[Indices, int]], first_query: int) -> Tiles:
     """Each piece is a path, and the position from which its tokens are queries."""
     keys, key_positions, query_positions = [], [], []
-    reach = np.zeros((len(pieces), MAX_BRANCHES), np.int64)  # how far each piece's path follows each earlier one's
+    reach = np.zeros((len(pieces), _MAX_BRANCHES), np.int64)  # how far each piece's path follows each earlier one's
     for index, (path, start) in enumerate(pieces):
         shared = shared_length(pieces[index - 1][0], path) if index else 0
         reach[index] = np.minimum(reach[index - 1], shared)

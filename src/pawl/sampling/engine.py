@@ -1,25 +1,18 @@
-"""Continuous batching: each step admits the sequences that fit, and gives every running one a token."""
+"""Continuous batching: each step admits the sequences that fit, and gives every running one a token or a few."""
 
-import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 
-from pawl.errors import RunError
-from pawl.model.lora import Adapter, Folded
 from pawl.model.policy import Policy
-from pawl.sampling.draw import draw
+from pawl.model.projections import Adapted
+from pawl.sampling.draw import Draw
 from pawl.sampling.plain_cache import PlainCache
 from pawl.sampling.prefix_cache import PrefixCache
-from pawl.sampling.sequence import Sequence, Snapshot
-
-Key = TypeVar("Key", bound=Hashable)
-
-_LONG_ANSWER = 8
-"""Folding an adapter costs a few steps, so it waits until an answer has reached this many tokens."""
+from pawl.sampling.sequence import Sequence, Snapshot, grouped
+from pawl.sampling.stride import Pace, Stride
 
 
 @dataclass(frozen=True)
@@ -40,39 +33,71 @@ class Engine:
             if policy.shares_prefixes
             else PlainCache(policy, limits.cache_tokens)
         )
+        self._pace = Pace.on(policy.device)
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
-        self._folded: dict[Snapshot, Adapter | Folded] = {}
+        self._forgotten: list[Hashable] = []
+        self._adapted: dict[Snapshot, Adapted] = {}
+        self._strides: list[Stride] = []
+        self._could_admit = False
 
     @torch.inference_mode()
     def step(self, arrivals: list[Sequence], forgotten: Iterable[Hashable] = ()) -> list[Sequence]:
         """Returns the sequences that ended."""
-        for conversation in forgotten:
-            self.cache.forget(conversation)
         self._waiting += arrivals
-        self._admit()
-        batches = _grouped(self._running, lambda sequence: sequence.snapshot)
-        self._folded = {snapshot: folded for snapshot, folded in self._folded.items() if snapshot in batches}
-        for snapshot, batch in batches.items():
-            if not self._folded and len(batch[0].sampled) >= _LONG_ANSWER:
-                self._folded[snapshot] = self._policy.for_decoding(snapshot.adapter)
-            with self._policy.using(self._folded.get(snapshot, snapshot.adapter)):
+        self._forgotten += forgotten
+        self._could_admit |= bool(arrivals) and len(self._running) < self._limits.batch_size
+        if self._is_time_to_regroup():
+            self._settle()
+            self._admit()
+            self._begin_strides()
+        unfinished = [sequence for sequence in self._running if not sequence.stop_reason]
+        for stride in self._strides:
+            with self._adapted[stride.sequences[0].snapshot]:
+                stride.advance(self._decode)
+        for snapshot, batch in self._batches().items() if not self._strides else ():
+            with self._adapted[snapshot]:
                 hidden, owners = self.cache.advance(batch)
-            logits, rows = self._policy.head.logits(hidden), dict(zip(batch, owners, strict=True))
-            for decoding, alike in _grouped(batch, lambda sequence: sequence.decoding).items():
-                tokens, logprobs = draw(logits[[rows[sequence] for sequence in alike]], alike, decoding)
-                if any(map(math.isnan, logprobs)):
-                    raise RunError("The logits are not finite. Lower train.learning_rate, or set model.dtype: float32.")
-                for sequence, token, logprob in zip(alike, tokens, logprobs, strict=True):
-                    sequence.append(token, logprob, self._decode)
-        by_fate = _grouped(self._running, lambda sequence: bool(sequence.stop_reason or sequence.abandoned))
-        self._running, ended = by_fate.get(False, []), by_fate.get(True, [])
-        for sequence in ended:
-            self.cache.release(sequence)
+            draw = Draw(batch, 1, self._policy.device)
+            draw(self._policy.head.logits(hidden)[owners])
+            draw.deliver(self._decode)
+        ended = [sequence for sequence in unfinished if sequence.is_over]
+        self._could_admit |= bool(ended)
+        if all(sequence.is_over for sequence in self._running):
+            self._settle()
         return ended
 
+    def _batches(self) -> dict[Snapshot, list[Sequence]]:
+        return grouped(self._running, lambda sequence: sequence.snapshot)
+
+    def _is_time_to_regroup(self) -> bool:
+        if not self._strides or any(stride.is_spent for stride in self._strides):
+            return True
+        return bool(self._waiting) and self._could_admit and self._strides[0].steps_taken >= self._pace.patience
+
+    def _settle(self) -> None:
+        """End the strides, and let go of what has ended or been forgotten meanwhile."""
+        while isinstance(self.cache, PrefixCache) and self._strides:
+            stride = self._strides.pop()
+            self.cache.end_stride(stride.sequences, stride.layout)
+        by_fate = grouped(self._running, lambda sequence: sequence.is_over)
+        self._running = by_fate.get(False, [])
+        for sequence in by_fate.get(True, []):
+            self.cache.release(sequence)
+        while self._forgotten:
+            self.cache.forget(self._forgotten.pop())
+
+    def _begin_strides(self) -> None:
+        """For every batch or for none, so that all move at one pace."""
+        batches, pace, policy = self._batches(), self._pace, self._policy
+        self._adapted = {key: self._adapted.get(key) or policy.adapted(key.adapter) for key in batches}
+        if isinstance(self.cache, PrefixCache):
+            plans = [(batch, self.cache.plan_stride(batch, pace.steps, pace.slack)) for batch in batches.values()]
+            strides = [Stride(policy, batch, layout, pace) for batch, layout in plans if layout]
+            self._strides = strides if len(strides) == len(plans) else []
+
     def _admit(self) -> None:
-        prefill = 0
+        prefill, self._could_admit = 0, False
         while self._waiting and len(self._running) < self._limits.batch_size:
             sequence = self._waiting[0]
             if not sequence.abandoned:
@@ -83,10 +108,3 @@ class Engine:
                 prefill += added
                 self._running.append(sequence)
             self._waiting.popleft()
-
-
-def _grouped(sequences: list[Sequence], key: Callable[[Sequence], Key]) -> dict[Key, list[Sequence]]:
-    groups: dict[Key, list[Sequence]] = {}
-    for sequence in sequences:
-        groups.setdefault(key(sequence), []).append(sequence)
-    return groups

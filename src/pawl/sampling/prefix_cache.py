@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from pawl.model.attention import Layout
+from pawl.model.layout import Layout, StrideLayout
 from pawl.model.policy import Policy
+from pawl.model.sizing import STRIDE_SHARE
 from pawl.model.trie import Branch, Indices
 from pawl.sampling.sequence import Sequence, Snapshot
 
@@ -70,10 +71,7 @@ class PrefixCache:
         branches: list[Branch] = []
         rows: dict[int, int] = {}
         for sequence in sequences:
-            path = self._paths[sequence]
-            if sequence.sampled:
-                self._reserved -= (followed := self._follow(sequence, path, (sequence.sampled[-1],)))
-                self._open(sequence, path, () if followed else (sequence.sampled[-1],))
+            self._extend(sequence, tuple(sequence.sampled[-1:]))
         for sequence in sorted(sequences, key=lambda sequence: not self._paths[sequence].uncomputed):
             path = self._paths[sequence]
             slots = path.slots[: path.length]
@@ -87,11 +85,36 @@ class PrefixCache:
         distinct, owners = np.unique(last, return_inverse=True)
         return hidden[distinct], owners.tolist()
 
+    def plan_stride(self, sequences: list[Sequence], steps: int, slack: float) -> StrideLayout | None:
+        """None unless all are decoding, few enough are copies of another, and a copy of their keys fits."""
+        if not all(sequence.sampled for sequence in sequences):
+            return None
+        paths = [Branch(self._paths[s].slots[: self._paths[s].length], s.sampled[-1:]) for s in sequences]
+        if len({(int(branch.path[-1]), *branch.tokens) for branch in paths}) < (1 - slack) * len(paths):
+            return None
+        ends = [len(self._paths[sequence].slots) - 1 for sequence in sequences]
+        steps = min(steps, max(sequence.tokens_left for sequence in sequences))
+        layout = StrideLayout(paths, ends, steps, self._policy.device, self._store)
+        return layout if layout.size <= STRIDE_SHARE * self._capacity else None
+
+    def end_stride(self, sequences: list[Sequence], layout: StrideLayout) -> None:
+        """Take in what the stride computed."""
+        rows, steps, slots = [], [], []
+        for row, sequence in enumerate(sequences):
+            path = self._paths[sequence]
+            start = path.length
+            self._extend(sequence, tuple(sequence.sampled[start - len(sequence.prompt) : -1]))
+            new, path.uncomputed = range(path.length - path.uncomputed, path.length), 0
+            rows += [row] * len(new)
+            steps += [position - start for position in new]
+            slots += path.slots[new.start : new.stop].tolist()
+        layout.keep(rows, steps, slots)
+
     def release(self, sequence: Sequence) -> None:
         """Its tokens stay for a while, in case those that are waiting begin with them."""
         path = self._paths.pop(sequence)
         self._reserved -= len(path.slots) - path.length
-        if sequence.conversation is not None and not sequence.abandoned:
+        if sequence.conversation is not None and sequence.stop_reason:
             self.forget(sequence.conversation)
             self._paused[sequence.conversation] = path.slots[: path.length]
             return
@@ -102,6 +125,11 @@ class PrefixCache:
     def forget(self, conversation: Hashable) -> None:
         if conversation in self._paused:
             self._let_go(self._paused.pop(conversation))
+
+    def _extend(self, sequence: Sequence, tokens: tuple[int, ...]) -> None:
+        path = self._paths[sequence]
+        self._reserved -= (followed := self._follow(sequence, path, tokens))
+        self._open(sequence, path, tokens[followed:])
 
     def _follow(self, sequence: Sequence, path: _Path, tokens: tuple[int, ...]) -> int:
         """Extend `path` along as many of `tokens` as the trie has already."""

@@ -1,12 +1,15 @@
 """One request on its way through the engine."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from pawl.episode import StopReason, Turn
 from pawl.model.lora import Adapter
 from pawl.sampling.sampler import Decoding, Request
+
+Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,13 +23,28 @@ class Snapshot:
 class Sequence:
     def __init__(self, request: Request, snapshot: Snapshot) -> None:
         self.prompt, self.decoding, self.snapshot = request.prompt_ids, request.decoding, snapshot
-        self.random = random.Random(request.seed)  # its own stream, so that a draw does not depend on the batch
+        self._random = random.Random(request.seed)
+        self._points: list[float] = []
         self.conversation = request.conversation
         self.alternatives: list[dict[int, float]] = []
         self.sampled: list[int] = []
         self.logprobs: list[float] = []
         self.stop_reason: StopReason | None = None
         self.abandoned = False
+
+    @property
+    def is_over(self) -> bool:
+        return self.stop_reason is not None or self.abandoned
+
+    @property
+    def tokens_left(self) -> int:
+        return self.decoding.max_tokens - len(self.sampled)
+
+    def points(self, count: int) -> list[float]:
+        """Random numbers in (0, 1] for the next tokens. They depend on the seed and the position, not on the batch."""
+        end = len(self.sampled) + count
+        self._points += [1 - self._random.random() for _ in range(end - len(self._points))]
+        return self._points[end - count : end]
 
     def append(self, token: int, logprob: float, decode: Callable[[list[int]], str]) -> None:
         self.sampled.append(token)
@@ -49,3 +67,10 @@ def reason_to_stop(sampled: list[int], decoding: Decoding, decode: Callable[[lis
         if any(now.count(string) > before.count(string) for string in strings):
             return "stop_string"
     return "length" if len(sampled) == decoding.max_tokens else None
+
+
+def grouped(sequences: list[Sequence], key: Callable[[Sequence], Key]) -> dict[Key, list[Sequence]]:
+    groups: dict[Key, list[Sequence]] = {}
+    for sequence in sequences:
+        groups.setdefault(key(sequence), []).append(sequence)
+    return groups
