@@ -1,5 +1,7 @@
 """The gradient of a step's examples, pack by pack."""
 
+import logging
+import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -13,8 +15,10 @@ from pawl.episode import Turn
 from pawl.learn import losses
 from pawl.learn.packing import Example, Pack, pack
 from pawl.learn.reading import Reading
-from pawl.model.lora import Adapter
+from pawl.model.lora import Adapter, tensors
 from pawl.model.policy import Policy
+
+log = logging.getLogger(__name__)
 
 FILLER = Turn((0,), (0,), (0.0,), -1, "length", ({},))
 """Something to run, for a process that must keep pace with the others and has no work left."""
@@ -64,27 +68,60 @@ class _Part:
     """The trainer's, before the step's first update."""
     sampled_logp: Tensor | None = None
 
+    def split(self, token_budget: int, shares_prefixes: bool) -> list["_Part"]:
+        packs = pack(self.pack.examples, token_budget, shares_prefixes)
+        sizes = [sum(example.sampled_tokens for example in one.examples) for one in packs]
+        fixed = self.reference_logp, self.first_logp, self.sampled_logp
+        shares = [[None] * len(packs) if values is None else values.split(sizes) for values in fixed]
+        return [_Part(*fields) for fields in zip(packs, *shares, strict=True)]
+
 
 class LocalBackprop:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
+        self._most_tokens, self._must_checkpoint = sys.maxsize, False  # until the device runs out of memory
 
     def prepare(self, config: Config, reference: Adapter | None) -> None:
         self._config, self._reference = config, reference
 
     def begin(self, lesson: Lesson) -> None:
         self._lesson, self._is_first_pass = lesson, True
-        self._parts = [_Part(one) for one in pack(lesson.examples, lesson.token_budget, self._policy.shares_prefixes)]
+        budget = min(lesson.token_budget, self._most_tokens)
+        self._parts = [_Part(one) for one in pack(lesson.examples, budget, self._policy.shares_prefixes)]
         if self._config.lora.dropout:
             torch.manual_seed(lesson.seed)
 
     def run(self, adapter: Adapter, loss_scale: float) -> Tally:
         backward = self._imitate if self._lesson.version is None else self._reinforce
-        sums = [backward(part, adapter, loss_scale) for part in self._parts]
+        sums: list[Tensor] = []
+        while len(sums) < len(self._parts):
+            try:
+                sums.append(backward(self._parts[len(sums)], adapter, loss_scale))
+            except torch.OutOfMemoryError:
+                if not self._make_room(self._parts[len(sums)].pack):
+                    raise
+                sums = []  # the pack may have left part of its gradient, so the pass begins again
+                for tensor in tensors(adapter):
+                    tensor.grad = None
         for _ in range(len(sums), self._lesson.min_packs):
             backward(_Part(Pack((Example((FILLER,), (0.0,)),), 1)), adapter, 0.0)
         self._is_first_pass = False
         return Tally(*torch.stack(sums).sum(dim=0).tolist()) if sums else Tally()
+
+    def _make_room(self, too_large: Pack) -> bool:
+        """Whether there was anything left to try. What helps is kept for the rest of the run."""
+        if self._lesson.min_packs:  # the other processes are waiting inside this very pack
+            return False
+        if len(too_large.examples) > 1:
+            self._most_tokens, shares_prefixes = too_large.tokens * 2 // 3, self._policy.shares_prefixes
+            self._parts = [new for part in self._parts for new in part.split(self._most_tokens, shares_prefixes)]
+            remedy = f"packs of at most {self._most_tokens:,}"
+        elif self._config.train.gradient_checkpointing == "auto" and not self._is_checkpointed(too_large):
+            self._must_checkpoint, remedy = True, "gradient checkpointing"
+        else:
+            return False
+        log.warning("The device ran out of memory on %s tokens. Going on with %s.", f"{too_large.tokens:,}", remedy)
+        return True
 
     def _imitate(self, part: _Part, adapter: Adapter, loss_scale: float) -> Tensor:
         with self._training(adapter, part.pack):
@@ -134,7 +171,9 @@ class LocalBackprop:
                 part.first_logp, part.sampled_logp = reading.logp(), reading.sampled_logp()
 
     def _training(self, adapter: Adapter, one: Pack) -> AbstractContextManager[None]:
-        checkpointing = self._config.train.gradient_checkpointing
-        if checkpointing == "auto":
-            checkpointing = self._policy.footprint.needs_checkpointing(one.tokens)
-        return self._policy.using(adapter, dropout=self._config.lora.dropout, checkpointing=checkpointing)
+        return self._policy.using(adapter, dropout=self._config.lora.dropout, checkpointing=self._is_checkpointed(one))
+
+    def _is_checkpointed(self, one: Pack) -> bool:
+        if (setting := self._config.train.gradient_checkpointing) != "auto":
+            return setting
+        return self._must_checkpoint or self._policy.footprint.needs_checkpointing(one.tokens)

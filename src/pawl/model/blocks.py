@@ -84,7 +84,7 @@ _BLOCKS: dict[str, tuple[tuple[str, ...], Callable[..., Any]]] = {
 
 
 def first_layers(block: nn.Module) -> tuple[str, ...]:
-    """The names of the layers that read the block's input. None, unless it is a block that can be fused."""
+    """The names of the layers that read the block's input. Empty, unless it is a block that can be fused."""
     return _BLOCKS[type(block).__name__][0] if type(block).__name__ in _BLOCKS else ()
 
 

@@ -10,7 +10,9 @@ def keep_likeliest(probabilities: Tensor, top_k: int = 0, top_p: float = 1.0, mi
         probabilities *= probabilities >= probabilities.topk(top_k).values[:, -1:]
     if top_p < 1:
         # Looking further only where needed means reading values, which a GPU would have to wait for.
-        probabilities *= probabilities >= _nucleus_floor(probabilities, top_p, 256 if probabilities.is_cpu else vocabulary)
+        probabilities *= probabilities >= _nucleus_floor(
+            probabilities, top_p, 256 if probabilities.is_cpu else vocabulary
+        )
     if min_p > 0:
         probabilities *= probabilities >= min_p * probabilities.amax(dim=-1, keepdim=True)
     return probabilities

@@ -31,7 +31,9 @@ class FrozenLinear:
             return cls(weights[0], layers[0].bias)
         weight, bias = torch.cat(weights), None
         if any(layer.bias is not None for layer in layers):
-            bias = torch.cat([w.new_zeros(len(w)) if x.bias is None else x.bias for x, w in zip(layers, weights, strict=True)])
+            bias = torch.cat(
+                [w.new_zeros(len(w)) if x.bias is None else x.bias for x, w in zip(layers, weights, strict=True)]
+            )
         for layer, part in zip(layers, weight.split([len(part) for part in weights]), strict=True):
             layer.weight.data = part
         return cls(weight, bias)

@@ -49,13 +49,19 @@ def describe(device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
     if device.type == "mps":
         return "Apple GPU"
-    return f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
+    threads = f"{torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
+    return f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}, {threads})"
 
 
 def total_memory(device: torch.device) -> int:
-    """In bytes. Automatic sizes follow this and not what is free, so that a resumed run picks the same ones."""
+    """The bytes that this process can count on.
+
+    On CUDA that leaves out what others hold. Elsewhere it does not, so that a resumed run picks the same sizes.
+    """
     if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device.index))
+        return min(allowed, free + torch.cuda.memory_reserved(device))
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
     container = Path("/sys/fs/cgroup/memory.max")

@@ -53,6 +53,10 @@ class Policy:
         kind = None
         if is_whole and not self.is_quantized and is_tested(model):
             kind = PackedLinear if can_pack(self.device, self.dtype) else FrozenLinear
+        if kind is PackedLinear:  # any weight that is left in the model's mapped file would keep all of it resident
+            taken = {layer.weight for layer in linear_layers(model).values()}
+            for parameter in (parameter for parameter in model.parameters() if parameter not in taken):
+                parameter.data = parameter.data.clone()
         self.head = Head.of(model, kind or FrozenLinear)
         self._projections: list[Projection] = []
         self.shares_prefixes = self.is_fused = False

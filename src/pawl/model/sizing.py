@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from pawl.model import hardware
+from pawl.model.blocks import first_layers
 from pawl.model.head import chunk_logits
 from pawl.model.lora import shape_of
 from pawl.model.quantized import BYTES_PER_WEIGHT, bits_of, quantized_layers
@@ -39,10 +40,12 @@ class Footprint:
         kv_width = (getattr(config, "num_key_value_heads", 0) or heads) * (
             getattr(config, "head_dim", 0) or width // heads
         )
-        # A layer keeps about one tensor for each side of each product, and a quarter more for norms and attention.
+        # A fused layer keeps about one tensor for each side of each product, and any other a quarter more.
+        is_lean = getattr(config, "hidden_act", None) == "silu" and any(map(first_layers, model.modules()))
         sides = sum(sum(shape_of(layer)) for layer in linear_layers(model).values())
         experts = sum(sum(p.shape[1:]) for name, p in model.named_parameters() if "experts" in name and p.ndim == 3)
-        activations = int(1.25 * size * (sides + experts * (getattr(config, "num_experts_per_tok", 0) or 0)))
+        sides += experts * (getattr(config, "num_experts_per_tok", 0) or 0)
+        activations = int((1 if is_lean else 1.25) * size * sides)
         narrow = {layer.weight: math.prod(shape_of(layer)) for layer in quantized_layers(model).values()}
         weights = size * sum(_held_here(p).numel() for p in model.parameters() if p not in narrow)
         if bits := bits_of(model.config):  # the layer that is running is also there in full
@@ -87,7 +90,7 @@ class Footprint:
     def peak(self, adapter_size: int, cached_tokens: int, packed_tokens: int, checkpointing: bool) -> int:
         """An adapter's numbers are each held five times: weight, gradient, AdamW's two moments, the sampler's copy."""
         per_token = self.checkpointed_per_token if checkpointing else self.activations_per_token
-        work = max(cached_tokens * self.cache_per_token, packed_tokens * per_token + self.head)
+        work = max(2 * cached_tokens * self.cache_per_token, packed_tokens * per_token + self.head)
         return _LIBRARIES + self.weights + 5 * 4 * adapter_size + work
 
 
