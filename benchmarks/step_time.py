@@ -1,85 +1,101 @@
-"""The time and peak memory of one whole training step, beside a peer in the same run: `make bench`."""
+"""The time and peak memory of one whole training step, beside a peer and the machine's limit: `make bench`."""
 
 import argparse
-import json
-import subprocess
-import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from statistics import median
 
+import torch
+
+from benchmarks.limit import Machine
 from benchmarks.random_model import SHAPES, write_random_model
-from benchmarks.sides import DEVICE, DTYPE
+from benchmarks.sides import DEVICE, Result, Trial, measure
 from benchmarks.workloads import WORKLOADS
 from pawl.model import hardware
 
-MEMORY = hardware.total_memory(DEVICE)
+ON_GPU = DEVICE.type == "cuda"
 
 
-def measure(side: str, model: str, workload: str, steps: int, micro_batch: int = 0) -> tuple[float, float]:
-    """The median step in seconds, and peak memory in GB."""
-    command = [sys.executable, "-m", "benchmarks.sides", side, model, workload, str(steps), str(micro_batch)]
-    process = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
-    if process.returncode:
-        sys.exit(f"{side} failed on {workload}:\n{process.stderr[-3000:]}")
-    result = json.loads(process.stdout.splitlines()[-1])
-    seconds, setting = median(result["seconds"]), f", micro-batch {micro_batch}" if micro_batch else ""
-    print(f"  {workload}, {side}{setting}: {seconds:.2f} s, {result['gigabytes']:.2f} GB", flush=True)
-    return seconds, result["gigabytes"]
+def shown(name: str, trial: Trial) -> Result:
+    result = measure(trial)
+    setting = f" ({trial.dtype}, micro-batch {trial.micro_batch})" if trial.micro_batch else ""
+    figures = f"{result.seconds:.2f} s, {result.gigabytes:.2f} GB, {result.answer_tokens:,.0f} tokens sampled"
+    print(f"  {name}, {trial.side}{setting}: {figures}", flush=True)
+    return result
 
 
-def compare(model: str, options: argparse.Namespace) -> None:
-    peer = options.peer
-    table = [
-        f"| Workload | {peer} (micro-batch) | pawl | Times faster | Share of memory |",
-        "|---|---|---|---|---|",
-    ]
-    for workload in options.workloads:
-        seconds, memory = measure("pawl", model, workload, options.steps)
-        tried = {}
+def at_its_best(name: str, trial: Trial, options: argparse.Namespace) -> Result:
+    """The peer's fastest result, among the dtypes and the micro-batches that fit."""
+    results = []
+    for dtype in options.peer_dtypes or [trial.dtype]:
+        per_answer = 0.0
         for size in sorted(options.micro_batches):
-            if tried and (largest := max(tried)) and tried[largest][1] * 1e9 * size / largest > 0.9 * MEMORY:
-                print(f"  {workload}, {peer}, micro-batch {size}: skipped, as it might not fit")
+            if per_answer * size > 0.9 * hardware.total_memory(DEVICE):
+                print(f"  {name}, {options.peer}, micro-batch {size}: skipped, as it might not fit")
                 break
-            tried[size] = measure(peer, model, workload, options.steps, size)
-        fastest = min(tried, key=tried.get)
-        peer_seconds, peer_memory = tried[fastest]
-        table.append(
-            f"| `{workload}` | {peer_seconds:.1f} s, {peer_memory:.1f} GB ({fastest}) "
-            f"| {seconds:.1f} s, {memory:.1f} GB | {peer_seconds / seconds:.1f} | {memory / peer_memory:.2f} |"
-        )
-    print("", *table, sep="\n")
+            results.append(shown(name, replace(trial, side=options.peer, dtype=dtype, micro_batch=size)))
+            per_answer = results[-1].gigabytes * 1e9 / size
+    return min(results, key=lambda result: result.seconds)
 
 
-def main() -> None:
-    on_gpu = DEVICE.type == "cuda"
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+def row(name: str, ours: Result, peer: Result, machine: Machine) -> str:
+    shares = [f"{least / taken:.0%}" for least, taken in zip(ours.least_seconds(machine), ours.phases, strict=True)]
+    sides = [f"{result.seconds:.1f} s, {result.gigabytes:.2f} GB" for result in (peer, ours)]
+    ratios = [f"{peer.seconds / ours.seconds:.1f}", f"{ours.gigabytes / peer.gigabytes:.2f}"]
+    return f"| `{name}` | {' | '.join([*sides, *ratios, *shares])} |"
+
+
+def add_common_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model",
-        default="1.5b" if on_gpu else "HuggingFaceTB/SmolLM2-135M-Instruct",
-        help=f"a Hub name or a folder, or for random weights one of: {', '.join(SHAPES)}",
+        default="1.5b" if ON_GPU else None,
+        help=f"in place of the workload's: a Hub name, a folder, or for random weights one of {', '.join(SHAPES)}",
     )
-    parser.add_argument("--peer", choices=["trl", "plain"], default="trl" if find_spec("trl") else "plain")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--steps", type=int, default=5 if on_gpu else 2, help="timed steps, after one warm-up")
-    parser.add_argument(
-        "--micro-batches",
-        nargs="+",
-        type=int,
-        default=[8, 16],
-        help="the peer's; its fastest counts",
-    )
-    options = parser.parse_args()
+    parser.add_argument("--dtype", default=hardware.dtype_name(hardware.choose_dtype("auto", DEVICE)))
+    parser.add_argument("--steps", type=int, default=5 if ON_GPU else 2, help="timed steps, after one warm-up")
 
-    libraries = ["torch", "transformers", "trl" if options.peer == "trl" else "peft"]
-    print(f"{options.model}, {hardware.dtype_name(DTYPE)}, {hardware.describe(DEVICE)}")
-    print(", ".join(f"{name} {version(name)}" for name in libraries))
+
+def add_peer_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--peer", choices=["trl", "plain"], default="trl" if find_spec("trl") else "plain")
+    parser.add_argument("--peer-dtypes", nargs="+", help="to try in place of --dtype; the fastest counts")
+    parser.add_argument("--micro-batches", nargs="+", type=int, default=[8, 16], help="the peer's; the fastest counts")
+
+
+@contextmanager
+def prepared(options: argparse.Namespace) -> Iterator[tuple[Machine, dict]]:
+    """Says what is being measured. Gives the machine, and what to change in each workload."""
+    machine = Machine.measure(DEVICE, getattr(torch, options.dtype))
+    rates = f"{machine.flops / 1e9:,.0f} GFLOP/s in {options.dtype}, {machine.bandwidth / 1e9:,.0f} GB/s"
+    print(f"{hardware.describe(DEVICE)}: {rates}")
+    print(", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl") if find_spec(name)))
     with tempfile.TemporaryDirectory() as folder:
         if options.model in SHAPES:
             write_random_model(options.model, Path(folder))
-        compare(folder if options.model in SHAPES else options.model, options)
+        yield machine, {"model": folder if options.model in SHAPES else options.model} if options.model else {}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:3])
+    add_common_arguments(parser)
+    add_peer_arguments(parser)
+    options = parser.parse_args()
+    if options.peer == "plain" and {"uneven", "multi-turn"} & set(options.workloads):
+        parser.error("the plain peer plays single turns of full length only")
+
+    table = [
+        f"| Workload | {options.peer} | pawl | Times faster | Share of memory | Sampling, of the limit | Training |",
+        "|---|---|---|---|---|---|---|",
+    ]
+    with prepared(options) as (machine, changes):
+        for name in options.workloads:
+            trial = Trial("pawl", replace(WORKLOADS[name], **changes), options.dtype, 1 + options.steps)
+            table.append(row(name, shown(name, trial), at_its_best(name, trial, options), machine))
+    print("", *table, sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 """The benchmark has to keep running, and to give each side the work that it says. Nothing here is timed."""
 
 import pytest
+import torch
 from transformers import AutoTokenizer
 
-from benchmarks import endurance, overlap, sides
+from benchmarks import endurance, limit, overlap, sides
 from benchmarks.random_model import write_random_model
-from benchmarks.workloads import WORKLOADS, rows
+from benchmarks.workloads import WORKLOADS, Workload, rows
+from tests import tiny
 
 
 @pytest.fixture(scope="module")
@@ -25,14 +27,22 @@ def test_prompts_have_their_length_and_share_only_their_opening(model, workload)
     assert len({tuple(prompt[:5]) for prompt in prompts}) == len(prompts)
 
 
-@pytest.mark.parametrize("side", ["pawl", "plain", "trl"])
-def test_each_side_takes_its_steps(model, side, monkeypatch):
+@pytest.mark.parametrize(("side", "turns"), [("pawl", 1), ("plain", 1), ("trl", 1), ("pawl", 3), ("trl", 3)])
+def test_each_side_samples_and_trains_on_as_many_tokens(model, side, turns, monkeypatch):
     if side == "trl":
         pytest.importorskip("trl")
     monkeypatch.setattr("logging.root.handlers", [])
-    ticks, data = [], rows(WORKLOADS["short"], 2, AutoTokenizer.from_pretrained(model))
-    getattr(sides, f"with_{side}")(model, WORKLOADS["short"], data, 2, 8, lambda: ticks.append(1))
-    assert len(ticks) == 2
+    workload = Workload(2, 20, 4, turns=turns, group_size=4, model=model)
+    assert sides.run(sides.Trial(side, workload, "float32", steps=2, micro_batch=4)).answer_tokens == 8 * 4 * turns
+
+
+def test_the_limit_counts_a_shared_token_once_and_the_head_only_where_it_predicts():
+    body, head, pair, key = 2 * (32 * 96 + 3 * 32 * 48), 32 * tiny.VOCABULARY, 4 * 2 * 32, 2 * 2 * 16
+    episodes = [(tiny.turn([1, 2, 3], [4, 5]),), (tiny.turn([1, 2, 3], [6, 7]),)]
+    work = limit.work(tiny.model(), torch.float32, episodes)
+    assert work["forward"] == 5 * 2 * body + 3 * 2 * head + (1 + 2 + 3 + 4 + 4) * pair
+    assert work["passes"] == [(2 * (2 * body + 2 * head + 4 * pair), 4 * (body + head + 5 * key))]
+    assert limit.least_seconds(work, limit.Machine(1, 1e30)) == (work["forward"], 2 * work["forward"] + 14 * pair)
 
 
 def test_the_overlap_benchmark_has_every_answer_graded_and_trained_on(model):

@@ -123,14 +123,9 @@ def test_objects_stand_in_for_files_even_inside_a_running_loop(base, tmp_path):
 def test_the_sampled_ids_are_trained_even_where_the_tokenizer_would_merge_them(project, monkeypatch, learned_from):
     a, b, merged = tiny.tokenizer().convert_tokens_to_ids(["a", "b", "ab"])
 
-    def spell_ab_then_end(logits, sequences, _):
-        tokens = [
-            [a, b, 1][min(2, len(sequence.sampled))] if row or sequence.sampled else 1
-            for row, sequence in enumerate(sequences)
-        ]
-        return tokens, logits.log_softmax(-1)[range(len(tokens)), tokens].tolist()
-
-    monkeypatch.setattr("pawl.sampling.engine.draw", spell_ab_then_end)
+    script = iter([[1, a], [b], [1]])
+    monkeypatch.setattr("pawl.jobs.trainer.probe", lambda *_: asyncio.sleep(0))
+    monkeypatch.setattr(torch, "searchsorted", lambda *_: torch.tensor(next(script))[:, None])
     run = pawl.train(project, *GATE_OFF, "train.max_steps=1", "train.prompts_per_step=1", "sampling.num_generations=2")
     (short, spelt), (metrics,) = learned_from[0], lines(run.run_dir / "metrics.jsonl")
     assert tiny.tokenizer().encode("ab", add_special_tokens=False) == [merged]

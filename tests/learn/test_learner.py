@@ -178,3 +178,38 @@ def test_the_automatic_budget_grows_so_that_a_long_shared_prompt_runs_once():
     learner._policy.decoder.register_forward_pre_hook(lambda *_: passes.append(1))
     learner.step(examples, 1e-3)
     assert len(passes) == 1
+
+
+def run_out_of_memory(policy, when):
+    """Partway through a backward pass, so that some of the gradient is already there."""
+
+    def fail(_):
+        raise torch.OutOfMemoryError
+
+    def watch(layer, _, output):
+        if output.requires_grad and when(output.shape[1], "forward" in vars(layer)):
+            output.register_hook(fail)
+
+    policy.decoder.layers[0].register_forward_hook(watch)
+
+
+@pytest.mark.parametrize("from_pass", [0, 1])
+def test_running_out_of_memory_shrinks_the_packs_and_changes_no_gradient(from_pass, caplog):
+    settings = ("train.token_budget=100", "train.beta=0.1", "train.num_iterations=2")
+    roomy, tight = learner_for(*settings), learner_for(*settings)
+    run_out_of_memory(tight._policy, lambda tokens, _: tokens > 40 and tight.optimizer.updates >= from_pass)
+    examples = batch(roomy)
+    for found, expected in zip(gradients(tight, examples)[1], gradients(roomy, examples)[1], strict=True):
+        assert_same(found, expected, tolerance=1e-2)
+    assert "Going on with packs of at most" in caplog.text
+    caplog.clear()
+    tight.step(batch(tight), 1e-3)
+    assert not caplog.text
+
+
+def test_one_episode_that_does_not_fit_is_checkpointed_and_if_that_fails_the_run_does():
+    learner = learner_for()
+    run_out_of_memory(learner._policy, lambda tokens, is_checkpointed: tokens > 20 or not is_checkpointed)
+    assert learner.step([example(learner, [5], [6, 7], 1.0)], 1e-3).grad_norm > 0
+    with pytest.raises(torch.OutOfMemoryError):
+        learner.step([example(learner, [5] * 30, [6], 1.0)], 1e-3)

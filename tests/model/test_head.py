@@ -8,7 +8,7 @@ from pawl.model.head import Head
 
 
 def test_chunks_and_shared_positions_give_the_values_and_gradients_of_autograd(monkeypatch):
-    monkeypatch.setattr(module, "CHUNK_LOGITS", 3 * 50)
+    monkeypatch.setattr(module, "chunk_logits", lambda on_cpu: 3 * 50)
     torch.manual_seed(0)
     weight, bias, hidden = torch.randn(50, 8), torch.randn(50), torch.randn(20, 8, requires_grad=True)
     positions, targets, outer = torch.randint(20, (40,)), torch.randint(50, (40,)), torch.randn(40)

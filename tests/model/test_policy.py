@@ -3,13 +3,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import PeftModel
+from torch.autograd.graph import saved_tensors_hooks
 
 from pawl.config.settings import ModelConfig
 from pawl.errors import RunError
-from pawl.model import attention
+from pawl.model import attention, blocks, tiles
 from pawl.model.adapter_files import save_adapter
 from pawl.model.frozen import FrozenLinear
-from pawl.model.lora import BASE, tensors
+from pawl.model.lora import BASE, Lora, tensors
 from pawl.model.policy import Policy
 from tests import tiny
 
@@ -25,8 +26,8 @@ TURNS = [
 ]
 
 
-def assert_matches_peft(build, folder, checkpointing=False):
-    policy, adapter = Policy(build()), tiny.adapter(build())
+def assert_matches_peft(build, folder, checkpointing=False, adapter=None):
+    policy, adapter = Policy(build()), adapter or tiny.adapter(build())
     save_adapter(adapter, folder, policy.model, ModelConfig(name="tiny"))
     peft = PeftModel.from_pretrained(build(), folder, is_trainable=True).eval()
     expected = tiny.own_logprobs(peft, TURNS, temperature=0.7)
@@ -51,7 +52,7 @@ def assert_matches_peft(build, folder, checkpointing=False):
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_logprobs_and_gradients_match_transformers_with_peft(architecture, checkpointing, tmp_path):
     policy = assert_matches_peft(lambda: tiny.model(architecture), tmp_path, checkpointing)
-    assert policy.shares_prefixes == (architecture in tiny.FAST)
+    assert policy.shares_prefixes == policy.is_fused == (architecture in tiny.FAST)
 
 
 def test_every_architecture_on_the_fast_path_is_tested():
@@ -119,10 +120,59 @@ def test_switching_adapters_never_changes_the_base(monkeypatch):
 
 
 def test_a_fast_path_that_disagrees_with_the_model_gives_way_to_the_plain_one(monkeypatch):
-    monkeypatch.setattr(attention, "_kernel", lambda query, *_: query)
+    monkeypatch.setattr(attention, "_fused", lambda scale, queries, *_: queries)
     policy = Policy(tiny.model())
     assert "did not match" in policy.why_plain
     torch.testing.assert_close(policy.logprobs(TURNS, 1.0), tiny.own_logprobs(tiny.model(), TURNS), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("fault", [lambda cos, sin, heads: (cos[0, :, None], sin[0, :, None]), lambda: None])
+def test_fused_blocks_that_disagree_or_fail_give_way_to_the_model_s_own(fault, monkeypatch, tmp_path):
+    monkeypatch.setattr(blocks, "_rotation", fault)
+    policy = assert_matches_peft(lambda: tiny.model("qwen2"), tmp_path)
+    assert policy.shares_prefixes and not policy.is_fused
+
+
+def test_layers_that_share_a_product_may_have_different_adapters_or_none(tmp_path):
+    alphas = {"q_proj": 8, "v_proj": 3, "up_proj": 8}
+    adapter = {
+        path: Lora(lora.down, lora.up, alphas[name])
+        for path, lora in tiny.adapter(tiny.model()).items()
+        if (name := path.rpartition(".")[2]) in alphas
+    }
+    assert assert_matches_peft(tiny.model, tmp_path, adapter=adapter).is_fused
+
+
+def test_the_tiles_and_the_backward_pass_of_a_gpu_give_the_same_result(tmp_path, monkeypatch):
+    monkeypatch.setattr("pawl.model.layout.CPU", tiles.GPU)
+    monkeypatch.setattr(attention._Recomputed, "apply", attention._by_blocks)
+    assert assert_matches_peft(lambda: tiny.model("gemma3_text"), tmp_path).is_fused
+
+
+def test_in_sixteen_bits_the_gradient_is_as_close_to_the_true_one_as_that_of_transformers():
+    def gradient(dtype):
+        policy, adapter = Policy(tiny.model().bfloat16().to(dtype)), tiny.adapter(tiny.model(), size=0)
+        with policy.using({path: Lora(lora.down, lora.up.requires_grad_(), 8) for path, lora in adapter.items()}):
+            policy.logprobs(TURNS, 1.0).sum().backward()
+        return torch.cat([lora.up.grad.flatten() for lora in adapter.values()])
+
+    true, fast = gradient(torch.float32), gradient(torch.bfloat16)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(attention, "ARCHITECTURES", ())
+        plain = gradient(torch.bfloat16)
+    assert 0 < (fast - true).norm() < 1.5 * (plain - true).norm()
+
+
+def test_what_the_backward_pass_keeps_grows_no_faster_than_the_tokens():
+    def kept(length):
+        policy, adapter, sizes = Policy(tiny.model()), tiny.adapter(tiny.model()), []
+        for tensor in tensors(adapter):
+            tensor.requires_grad_()
+        with saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t), policy.using(adapter):
+            policy.logprobs([tiny.turn([5] * length, [6])], 1.0)
+        return sum(sizes)
+
+    assert kept(2000) <= 10 * kept(200)
 
 
 def test_a_model_whose_logits_pawl_cannot_reproduce_is_refused():

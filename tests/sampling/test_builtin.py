@@ -220,7 +220,6 @@ def test_the_probe_passes_the_engine_and_catches_one_that_ignores_adapters(dtype
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
 def test_long_answers_agree_with_the_trainer_and_leave_the_base_as_it_was(architecture):
-    """On an x86 CPU these go through a folded copy of the weights."""
     policy, turns = Policy(tiny.model(architecture)), [tiny.turn(SYSTEM, [5, 6])]
     before, adapter = policy.logprobs(turns, 1.0), tiny.adapter(policy.model)
     assert_trainer_agrees(policy, sample(policy, PROMPTS, Decoding(30), adapter), adapter)

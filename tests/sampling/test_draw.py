@@ -10,14 +10,17 @@ from pawl.model.filters import keep_likeliest
 from pawl.model.frozen import FrozenLinear
 from pawl.model.head import Head
 from pawl.model.lora import BASE
-from pawl.sampling.draw import draw
+from pawl.sampling.draw import Draw
 from pawl.sampling.sampler import Decoding, Request
 from pawl.sampling.sequence import Sequence, Snapshot
 
 
 def draws(logits, decoding, count):
     sequences = [Sequence(Request((0,), decoding, "policy", seed), Snapshot(BASE, 0)) for seed in range(count)]
-    return draw(logits.repeat(count, 1), sequences, decoding)
+    draw = Draw(sequences, 1, logits.device)
+    draw(logits.repeat(count, 1))
+    draw.deliver(None)
+    return [sequence.sampled[0] for sequence in sequences], [sequence.logprobs[0] for sequence in sequences]
 
 
 def test_temperature_applies_on_both_sides():
@@ -43,3 +46,11 @@ def test_filters_keep_the_tokens_that_transformers_keeps(top_k, top_p, min_p):
     warpers = LogitsProcessorList([TopKLogitsWarper(top_k or 1000), TopPLogitsWarper(top_p), MinPLogitsWarper(min_p)])
     kept = keep_likeliest(logits.softmax(-1), top_k, top_p, min_p) > 0
     assert kept.equal(warpers(None, logits).isfinite())
+
+
+def test_off_the_cpu_a_draw_reads_no_value_whatever_its_settings():
+    """Tensors on the meta device have none to read."""
+    filtered = Decoding(9, 2, 0.7, 0.9, 500, 0.01, 1.2, frozenset({1}), alternatives=3)
+    requests = [Request((0, 5), decoding, "policy", 0) for decoding in (filtered, Decoding(9, temperature=0), filtered)]
+    draw = Draw([Sequence(request, Snapshot(BASE, 0)) for request in requests], 4, torch.device("meta"))
+    assert [draw(torch.empty(3, 1000, device="meta")).shape for _ in range(4)] == [(3,)] * 4

@@ -1,5 +1,6 @@
 """The `pawl` command."""
 
+import gc
 import importlib
 import io
 import sys
@@ -41,4 +42,5 @@ def _options(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # an answer that the locale cannot print must not end a run
         sys.stdout.reconfigure(errors="backslashreplace")
+    gc.set_threshold(200_000)  # by default, a fifth of the time that torch takes to import goes on collections
     app(prog_name="pawl")

@@ -45,7 +45,8 @@ class Blueprint:
         skeleton = loading.load_skeleton(settings)
         if settings.quantize and any("experts" in name and p.ndim == 3 for name, p in skeleton.named_parameters()):
             log.warning("model.quantize saves little here: bitsandbytes leaves a mixture's experts as they are.")
-        renderer = Renderer(loading.load_tokenizer(settings), settings, loading.declared_eos_ids(settings, skeleton))
+        files = loading.pinned(settings)
+        renderer = Renderer(loading.load_tokenizer(files), settings, loading.declared_eos_ids(files, skeleton))
         prompter = Prompter(renderer, sampling, loading.context_length(skeleton), max_total_tokens)
         dtype = "float32" if settings.dtype == "auto" and _is_float32_merge(settings, skeleton) else settings.dtype
         return cls(settings, sampling, skeleton, prompter, device, hardware.choose_dtype(dtype, device))

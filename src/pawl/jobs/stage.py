@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
@@ -24,6 +25,8 @@ from pawl.sampling.sampler import BASE_SLOT, Sampler
 from pawl.threads import Worker, all_of
 
 log = logging.getLogger(__name__)
+
+_MODELS: WeakSet[torch.nn.Module] = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -83,16 +86,19 @@ def _load_on(followers: Followers, blueprint: Blueprint, is_sharded: bool) -> li
 
 
 def load_policy(blueprint: Blueprint, is_sharded: bool = False) -> Policy:
-    gc.collect()  # an earlier stage's layers refer to each other, so their weights wait for the collector
+    if _MODELS:  # an earlier stage's layers refer to each other, so their weights wait for the collector
+        gc.collect()
     device = blueprint.device
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)  # each thread has its own, and NCCL and FSDP go by it
-    model = loading.load_model(blueprint.settings, torch.device("cpu") if is_sharded else device, blueprint.dtype)
+    files = loading.pinned(blueprint.settings)
+    model = loading.load_model(files, torch.device("cpu") if is_sharded else device, blueprint.dtype)
     if is_sharded:
         from pawl.ranks.sharding import shard  # FSDP takes a second to import
 
         shard(model, device)
     policy = Policy(model)
+    _MODELS.add(policy.decoder)
     log.info(
         "%s: %s on %s, on the %s.",
         blueprint.settings.name,

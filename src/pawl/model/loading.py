@@ -131,6 +131,11 @@ def _require_every_weight(model: Any, report: dict[str, Any]) -> None:
         raise ValueError(f"its files have no weights that fit {lacking[0]} ({len(lacking)} such in all).")
 
 
+def pinned(settings: ModelConfig) -> ModelConfig:
+    """For the files after the config: they come from the same commit, and cached ones need no word from the Hub."""
+    return settings.model_copy(update={"revision": resolved_revision(settings)})
+
+
 def _hub_options(settings: ModelConfig) -> dict[str, Any]:
     for key, setting in _OWN_SETTINGS.items():
         if key in settings.init_kwargs:

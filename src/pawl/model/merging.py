@@ -15,7 +15,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from pawl.episode import Tokens
 from pawl.errors import RunError
 from pawl.model.hardware import dtype_name
-from pawl.model.lora import BASE, Adapter, Switch, weight_of
+from pawl.model.lora import BASE, Adapter, weight_of
+from pawl.model.projections import Adapted, Projection
 
 MAX_LOSS = 0.05
 """How far the merged model's predictions may be from the adapter's, as a share of the adapter's whole effect."""
@@ -57,11 +58,11 @@ def _distance(first: Tensor, second: Tensor) -> float:
 
 def _predictions(model: Any, adapter: Adapter, sample: Tokens) -> Tensor:
     """Computed in float32 whatever the weights are stored in, so that only their rounding shows."""
-    switch = Switch(adapter)
+    layers = {path: model.get_submodule(path) for path in adapter}
     with ExitStack() as stack:
-        for path in adapter:
-            layer = model.get_submodule(path)
-            layer.forward = switch.wire(path, layer.forward)
+        projections = [Projection({path: layer}, kind=None) for path, layer in layers.items()]
+        stack.enter_context(Adapted(projections, adapter, torch.float32, dropout=0.0))
+        for layer in layers.values():
             stack.callback(delattr, layer, "forward")
         for part in _parts(model):
             stack.enter_context(_in_float32(part))

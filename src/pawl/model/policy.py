@@ -132,6 +132,7 @@ class Policy:
         reason = f"{architecture} is not among the architectures tested on the fast path"
         if is_tested(self.model):
             self.decoder.set_attn_implementation(attention.NAME)
+            self.decoder.warn_if_padding_and_no_attention_mask = lambda *_: None  # it would wait for the device
             self.shares_prefixes = True
             _replace(fused)
             with suppress(AttributeError, TypeError):  # a later `transformers` may build or call a block differently
