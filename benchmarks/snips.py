@@ -1,4 +1,4 @@
-"""The SNIPS recipe: seven intents, learned from `exact_match` alone. Writes a project for `pawl train`.
+"""The SNIPS recipe: seven intents, learned from `exact_match` alone. Writes a project, and with --run times it.
 
 The data is from Coucke et al. 2018 (arXiv:1805.10190): `2017-06-custom-intent-engines` in sonos/nlu-benchmark.
 """
@@ -6,8 +6,14 @@ The data is from Coucke et al. 2018 (arXiv:1805.10190): `2017-06-custom-intent-e
 import argparse
 import json
 from pathlib import Path
+from statistics import fmean
 
+import pawl
+from benchmarks.sides import DEVICE, Trial
+from benchmarks.step_time import add_peer_arguments, at_its_best
+from benchmarks.workloads import MODEL, Workload
 from pawl.config.yaml_text import format_yaml
+from pawl.model import hardware
 
 LABELS = {
     "AddToPlaylist": "playlist",
@@ -38,7 +44,7 @@ def write_project(source: Path, folder: Path) -> None:
         for role, column in (("user", "text"), ("assistant", "answer"))
     ]
     config = {
-        "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"},
+        "model": {"name": MODEL},
         "data": {
             "train": "train.jsonl",
             "eval": "validate.jsonl",
@@ -56,8 +62,30 @@ def write_project(source: Path, folder: Path) -> None:
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
+def run(options: argparse.Namespace) -> None:
+    """The peer takes its few steps on the prompts of pawl's first ones. Its time does not depend on the reward."""
+    result = pawl.train(options.folder / "snips.yaml", "run.merge=false")
+    metrics, rollouts = (
+        [json.loads(line) for line in (result.run_dir / f"{name}.jsonl").read_text().splitlines()]
+        for name in ("metrics", "rollouts")
+    )
+    rows = [{"prompt": line["messages"][:-1]} for line in rollouts[::8]]
+    dtype = hardware.dtype_name(hardware.choose_dtype("auto", DEVICE))
+    trial = Trial("pawl", Workload(8, 0, 4, is_forced=False), dtype, 1 + options.peer_steps, rows=rows)
+    peer, accuracy = at_its_best("snips", trial, options), result.verdict.metrics["reward"]
+    seconds = fmean(line["step_seconds"] for line in metrics)
+    print(f"Accuracy went from {accuracy.before:.1%} to {accuracy.after:.1%} in {len(metrics)} steps.")
+    print(f"The mean step took {seconds:.2f} s, {peer.seconds / seconds:.0f} times faster than {options.peer}'s.")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path, help="the folder that holds train_*.json and validate_*.json")
     parser.add_argument("folder", type=Path, help="where to write snips.yaml and its data")
-    write_project(**vars(parser.parse_args()))
+    parser.add_argument("--run", action="store_true", help="train it, then time a few of the peer's steps")
+    parser.add_argument("--peer-steps", type=int, default=2, help="timed, after one warm-up")
+    add_peer_arguments(parser)
+    options = parser.parse_args()
+    write_project(options.source, options.folder)
+    if options.run:
+        run(options)

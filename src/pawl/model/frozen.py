@@ -4,6 +4,7 @@ On x86, oneDNN can lay a weight out once for its kernels. With the few rows of a
 times faster than PyTorch's default. Its operators are private to PyTorch, so they are tried before they are used.
 """
 
+import os
 import platform
 from collections.abc import Sequence
 from functools import cache
@@ -15,6 +16,10 @@ from torch.nn.functional import linear
 
 from pawl.model.hardware import is_intel
 from pawl.model.lora import weight_of
+
+# oneDNN keeps a kernel of half a megabyte for each of the last 1,024 shapes, and most shapes never come again.
+for _setting in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_setting, "256")
 
 
 class FrozenLinear:

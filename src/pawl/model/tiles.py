@@ -14,11 +14,9 @@ from numpy.typing import NDArray
 
 from pawl.model.trie import Branch, Indices, shared_length
 
-_MAX_BRANCHES = 8
-"""In a tile. More would read a shared prompt less often, but score more keys that the mask then hides."""
+_MAX_BRANCHES = 32
 _KEY_COST = 6
 """Reading a key takes as long as scoring it against this many queries."""
-_KEY_ALIGNMENT = 8  # GPU kernels copy a mask whose rows are not a multiple of this
 _NEVER = np.iinfo(np.int64).max
 
 
@@ -73,12 +71,13 @@ def plan_blocks(branches: Sequence[Branch], sizes: Sizes) -> list[Tiles]:
 
 
 def _branches_per_tile(branches: Sequence[Branch]) -> int:
-    """In decoding, answers that have grown long beside their prompt are better off apart."""
-    if any(len(branch.tokens) > 1 for branch in branches):
-        return _MAX_BRANCHES
+    """More read a shared prompt less often, but score more of each other's keys, which the mask then hides."""
     shared = [0, *(shared_length(first.path, second.path) for first, second in pairwise(branches))]
-    distinct = sum(len(branch.path) for branch in branches) - sum(shared)
-    return min((_MAX_BRANCHES, 4, 2, 1), key=lambda count: (distinct + sum(shared[::count])) * (_KEY_COST + count))
+    distinct, queries = sum(len(b.path) for b in branches) - sum(shared), sum(len(b.tokens) for b in branches)
+    if queries > len(branches):
+        return _MAX_BRANCHES if distinct == queries else 8  # the second have histories of their own
+    counts = (_MAX_BRANCHES, 16, 8, 4, 2, 1)
+    return min(counts, key=lambda n: (distinct + sum(shared[::n])) * (_KEY_COST + min(n, len(branches))))
 
 
 def _tiles(branches: Sequence[Branch], max_queries: int, max_branches: int) -> Iterator[Tiles]:
@@ -122,7 +121,7 @@ def _tile(pieces: list[tuple[Indices, int]], first_query: int) -> Tiles:
 def _stack(tiles: list[Tiles]) -> Tiles:
     """Pad by repeating a tile's last query and last key, so that no row is empty and no unwritten slot is read."""
     queries = max(len(tile.queries) for tile in tiles)
-    keys = -(-max(len(tile.keys) for tile in tiles) // _KEY_ALIGNMENT) * _KEY_ALIGNMENT
+    keys = _round_up(max(len(tile.keys) for tile in tiles))
 
     def padded(name: str, size: int) -> Indices:
         return np.stack([getattr(tile, name).take(np.arange(size), axis=0, mode="clip") for tile in tiles])
@@ -136,3 +135,9 @@ def _stack(tiles: list[Tiles]) -> Tiles:
         key_positions=np.where(is_padding, _NEVER, padded("key_positions", keys)),
         key_branches=padded("key_branches", keys),
     )
+
+
+def _round_up(keys: int) -> int:
+    """A GPU's kernel copies a mask whose rows are no multiple of 8. A CPU's is compiled anew for each size."""
+    unit = max(16, 2 ** (keys.bit_length() - 4))
+    return -(-keys // unit) * unit
