@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pawl.errors import RunError
+from pawl.model.frozen import PackedLinear, can_pack
 from pawl.model.lora import BASE, Lora
 from pawl.model.policy import Policy
 from pawl.sampling.builtin import BuiltinSampler
@@ -220,7 +221,17 @@ def test_the_probe_passes_the_engine_and_catches_one_that_ignores_adapters(dtype
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
 def test_long_answers_agree_with_the_trainer_and_leave_the_base_as_it_was(architecture):
+    """On an x86 CPU these go through a folded copy of the weights."""
     policy, turns = Policy(tiny.model(architecture)), [tiny.turn(SYSTEM, [5, 6])]
     before, adapter = policy.logprobs(turns, 1.0), tiny.adapter(policy.model)
     assert_trainer_agrees(policy, sample(policy, PROMPTS, Decoding(30), adapter), adapter)
     assert policy.logprobs(turns, 1.0).equal(before)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_folded_adapter_keeps_an_update_that_is_smaller_than_the_weights_rounding(dtype):
+    if not can_pack(torch.device("cpu"), dtype):
+        pytest.skip("no packed kernels here")
+    layer = PackedLinear(torch.tensor([[1.0, -1.0] * 8] * 16, dtype=dtype), None)
+    down, up = torch.ones(16, 4, dtype=dtype), torch.full((4, 16), 2.0**-16, dtype=dtype)
+    assert layer.plus(down, up, 2.0)(torch.ones(3, 16, dtype=dtype)).unique().tolist() == [2.0**-9]

@@ -6,8 +6,8 @@ times faster than PyTorch's default. Its operators are private to PyTorch, so th
 
 import os
 import platform
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any, Self
 
 import torch
@@ -56,7 +56,7 @@ class PackedLinear(FrozenLinear):
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__(weight, bias)
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), None)
+        self._packed = _packed(weight)
 
     @classmethod
     def replacing(cls, layers: Sequence[Any]) -> Self:
@@ -67,17 +67,36 @@ class PackedLinear(FrozenLinear):
             layer.weight.data = layer.weight.new_full((), torch.nan).expand(layer.weight.shape)
         return packed
 
+    def plus(self, down: Tensor, up: Tensor, scale: float) -> Callable[[Tensor], Tensor]:
+        """This layer plus `scale * x @ down @ up`, in a copy of its weight. No gradient passes through it.
+
+        In 16 bits a sum would round the update away, so there `up` stands beside the weight, for further inputs.
+        """
+        weight = self._packed.to_dense()
+        if weight.dtype == torch.float32:
+            return partial(_product, _packed(weight.addmm_(up.T, down.T, alpha=scale)), self.bias)
+        wide, low_rank, bias = _packed(torch.cat([weight, scale * up.T], dim=1)), _packed(down.T), self.bias
+        return lambda x: _product(wide, bias, torch.cat([x, _product(low_rank, None, x)], dim=-1))
+
     def __call__(self, x: Tensor) -> Tensor:
         return Product.apply(x, self) if x.requires_grad else self.forward(x)
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise.default(x, self._packed, self.bias, "none", [], "")
+        return _product(self._packed, self.bias, x)
 
     def transposed(self, gradient: Tensor) -> Tensor:
         weight = self.weight.to_dense()  # unpacking costs little beside the product, and nothing if it is not packed
         if is_intel():  # PyTorch's default is Intel's library, which is the faster one only on Intel's processors
             return gradient @ weight
-        return torch.ops.mkldnn._linear_pointwise.default(gradient, weight.T, None, "none", [], "")
+        return _product(weight.T, None, gradient)
+
+
+def _packed(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), None)
+
+
+def _product(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
 class Product(torch.autograd.Function):

@@ -61,7 +61,7 @@ def _predictions(model: Any, adapter: Adapter, sample: Tokens) -> Tensor:
     layers = {path: model.get_submodule(path) for path in adapter}
     with ExitStack() as stack:
         projections = [Projection({path: layer}, kind=None) for path, layer in layers.items()]
-        stack.enter_context(Adapted(projections, adapter, torch.float32, dropout=0.0))
+        stack.enter_context(Adapted(projections, adapter, torch.float32))
         for layer in layers.values():
             stack.callback(delattr, layer, "forward")
         for part in _parts(model):

@@ -64,9 +64,12 @@ class Policy:
         """Why the plain path is in use; None on the fast path."""
         self.graphs = Graphs.for_model(self.decoder.config, self.device)
 
-    def adapted(self, adapter: Adapter) -> Adapted:
-        """For many passes without a gradient: `using` would prepare the adapter for each."""
-        return Adapted(self._projections, adapter, self.dtype, dropout=0.0)
+    def adapted(self, adapter: Adapter, *, fold: bool = False) -> Adapted:
+        """For many passes without a gradient: `using` would prepare the adapter for each.
+
+        In a CPU's small passes, LoRA's products cost half as much as the base's. Folding saves most of that.
+        """
+        return Adapted(self._projections, adapter, self.dtype, fold=fold)
 
     @contextmanager
     def using(self, adapter: Adapter, *, dropout: float = 0.0, checkpointing: bool = False) -> Iterator[None]:

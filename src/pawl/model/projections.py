@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import dropout, linear
+from torch.nn.functional import dropout
 from transformers.pytorch_utils import Conv1D
 
-from pawl.model.frozen import FrozenLinear
+from pawl.model.frozen import FrozenLinear, PackedLinear
 from pawl.model.lora import Adapter, shape_of
 
 Layer = Callable[[Tensor], Tensor]
@@ -36,8 +36,8 @@ class Projection:
     def __call__(self, x: Tensor) -> Tensor:
         return self.current(x)
 
-    def under(self, adapter: Adapter, dtype: torch.dtype, dropout: float) -> Layer:
-        """Gradients flow back from the result to `adapter`."""
+    def under(self, adapter: Adapter, dtype: torch.dtype, dropout: float, fold: bool) -> Layer:
+        """Gradients flow back from the result to `adapter`, unless it is folded into a copy of the weight."""
         if not (loras := {path: adapter[path] for path in self._widths if path in adapter}):
             return self.base
         first = next(iter(loras.values()))
@@ -46,7 +46,10 @@ class Projection:
             ups = {path: lora.up.T * (lora.scale / first.scale) for path, lora in loras.items()}
             down = torch.cat([lora.down for lora in loras.values()])
             up = torch.block_diag(*(ups.get(path, up.new_zeros(0, width)) for path, width in self._widths.items()))
-        return partial(_adapted, self.base, down.to(dtype), up.to(dtype).contiguous(), first.scale, dropout)
+        update = down.to(dtype).T, up.to(dtype).contiguous(), first.scale
+        if fold and isinstance(self.base, PackedLinear):
+            return self.base.plus(*update)
+        return partial(_adapted, self.base, *update, dropout)
 
     def _part(self, index: int, x: Tensor) -> Tensor:
         return self(x).split(list(self._widths.values()), dim=-1)[index]
@@ -55,8 +58,15 @@ class Projection:
 class Adapted:
     """An adapter, made ready for a model's projections. Inside a `with` block they apply it."""
 
-    def __init__(self, projections: Iterable[Projection], adapter: Adapter, dtype: torch.dtype, dropout: float) -> None:
-        self._layers = [(projection, projection.under(adapter, dtype, dropout)) for projection in projections]
+    def __init__(
+        self,
+        projections: Iterable[Projection],
+        adapter: Adapter,
+        dtype: torch.dtype,
+        dropout: float = 0.0,
+        fold: bool = False,
+    ) -> None:
+        self._layers = [(projection, projection.under(adapter, dtype, dropout, fold)) for projection in projections]
 
     def __enter__(self) -> None:
         for projection, layer in self._layers:
@@ -68,9 +78,11 @@ class Adapted:
 
 
 def _adapted(base: Layer, down: Tensor, up: Tensor, scale: float, rate: float, x: Tensor) -> Tensor:
+    if x.dtype != down.dtype:  # some architectures widen an input
+        down, up = down.to(x.dtype), up.to(x.dtype)
     rows = x.reshape(-1, x.shape[-1])
-    low_rank = linear(dropout(rows, rate) if rate else rows, down.to(x.dtype))
-    return base(rows).addmm_(low_rank, up.to(x.dtype), alpha=scale).view(*x.shape[:-1], -1)
+    low_rank = (dropout(rows, rate) if rate else rows).mm(down)
+    return base(rows).addmm_(low_rank, up, alpha=scale).view(*x.shape[:-1], -1)
 
 
 def _side_by_side(layers: list[Layer], x: Tensor) -> Tensor:

@@ -71,6 +71,11 @@ class Footprint:
         return max(0, int(0.6 * (self.memory - self.weights - _LIBRARIES - self.head)))
 
     @property
+    def can_fold(self) -> bool:
+        """Whether decoding may use a second copy of the weights."""
+        return self.on_cpu and 4 * self.weights < self.room
+
+    @property
     def token_budget(self) -> int:
         """A CPU is at full speed with small packs; a GPU takes what fits, with checkpointing if that is little."""
         smallest, largest = (256, 768) if self.on_cpu else (2048, 16384)
@@ -90,7 +95,8 @@ class Footprint:
     def peak(self, adapter_size: int, cached_tokens: int, packed_tokens: int, checkpointing: bool) -> int:
         """An adapter's numbers are each held five times: weight, gradient, AdamW's two moments, the sampler's copy."""
         per_token = self.checkpointed_per_token if checkpointing else self.activations_per_token
-        work = max(2 * cached_tokens * self.cache_per_token, packed_tokens * per_token + self.head)
+        sampling = 2 * cached_tokens * self.cache_per_token + self.can_fold * self.weights
+        work = max(sampling, packed_tokens * per_token + self.head)
         return _LIBRARIES + self.weights + 5 * 4 * adapter_size + work
 
 

@@ -14,6 +14,9 @@ from pawl.sampling.prefix_cache import PrefixCache
 from pawl.sampling.sequence import Sequence, Snapshot, grouped
 from pawl.sampling.stride import Pace, Stride
 
+_LONG_ANSWER = 8
+"""Folding an adapter costs a few steps, so it waits until an answer has reached this many tokens."""
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -38,6 +41,7 @@ class Engine:
         self._running: list[Sequence] = []
         self._forgotten: list[Hashable] = []
         self._adapted: dict[Snapshot, Adapted] = {}
+        self._folded: Snapshot | None = None
         self._strides: list[Stride] = []
         self._could_admit = False
 
@@ -51,6 +55,7 @@ class Engine:
             self._settle()
             self._admit()
             self._begin_strides()
+        self._prepare_adapters()
         unfinished = [sequence for sequence in self._running if not sequence.stop_reason]
         for stride in self._strides:
             with self._adapted[stride.sequences[0].snapshot]:
@@ -90,11 +95,19 @@ class Engine:
     def _begin_strides(self) -> None:
         """For every batch or for none, so that all move at one pace."""
         batches, pace, policy = self._batches(), self._pace, self._policy
-        self._adapted = {key: self._adapted.get(key) or policy.adapted(key.adapter) for key in batches}
         if isinstance(self.cache, PrefixCache):
             plans = [(batch, self.cache.plan_stride(batch, pace.steps, pace.slack)) for batch in batches.values()]
             strides = [Stride(policy, batch, layout, pace) for batch, layout in plans if layout]
             self._strides = strides if len(strides) == len(plans) else []
+
+    def _prepare_adapters(self) -> None:
+        """Only one is folded at a time, as that takes a copy of the weights."""
+        batches = self._batches()
+        self._adapted = {key: self._adapted.get(key) or self._policy.adapted(key.adapter) for key in batches}
+        if self._folded not in batches:
+            self._folded = next((key for key, batch in batches.items() if len(batch[0].sampled) >= _LONG_ANSWER), None)
+            if self._folded and self._policy.footprint.can_fold:
+                self._adapted[self._folded] = self._policy.adapted(self._folded.adapter, fold=True)
 
     def _admit(self) -> None:
         prefill, self._could_admit = 0, False
