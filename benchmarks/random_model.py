@@ -18,6 +18,8 @@ _KEYS = (
 )
 SHAPES = {
     "1.5b": (151_936, 1536, 8960, 28, 12, 2),  # Qwen2.5-1.5B's
+    "3b": (151_936, 2048, 11008, 36, 16, 2),  # Qwen2.5-3B's
+    "8b": (128_256, 4096, 14336, 32, 32, 8),  # Llama-3.1-8B's, whose head is not its embedding
     "tiny": (1024, 64, 128, 2, 4, 2),  # to test the benchmark itself
 }
 _TEMPLATE = (
@@ -26,10 +28,10 @@ _TEMPLATE = (
 )
 
 
-def write_random_model(shape: str, folder: Path) -> None:
-    sizes = dict(zip(_KEYS, SHAPES[shape], strict=True))
+def write_random_model(shape: str, folder: Path, layers: int | None = None) -> None:
+    sizes = dict(zip(_KEYS, SHAPES[shape], strict=True)) | ({"num_hidden_layers": layers} if layers else {})
     config = LlamaConfig(
-        **sizes, tie_word_embeddings=True, max_position_embeddings=32768, bos_token_id=0, eos_token_id=1
+        **sizes, tie_word_embeddings=shape != "8b", max_position_embeddings=32768, bos_token_id=0, eos_token_id=1
     )
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)

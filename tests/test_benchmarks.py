@@ -1,12 +1,16 @@
 """The benchmark has to keep running, and to give each side the work that it says. Nothing here is timed."""
 
+import logging
+
 import pytest
 import torch
 from transformers import AutoTokenizer
 
-from benchmarks import endurance, limit, overlap, sides
+from benchmarks import defaults, endurance, fit, limit, overlap, sides
 from benchmarks.random_model import write_random_model
+from benchmarks.tensor_meter import TensorMeter
 from benchmarks.workloads import WORKLOADS, Workload, rows
+from pawl.model.sizing import Footprint
 from tests import tiny
 
 
@@ -57,3 +61,24 @@ def test_the_endurance_benchmark_trains_on_every_step_and_reads_each_tenth(capsy
     endurance.main(steps=20, staleness=0)
     output = capsys.readouterr().out
     assert all(f"| {step} | " in output for step in range(2, 21, 2)) and "20 of 20 steps trained" in output
+
+
+def test_the_tensor_meter_counts_what_is_alive_at_once_and_views_not_at_all():
+    with TensorMeter() as meter:
+        for _ in range(3):
+            assert (torch.ones(100, 10)[:50] @ torch.ones(10, 20)).shape == (50, 20)
+    assert meter.peak == 4 * (100 * 10 + 10 * 20 + 50 * 20)
+
+
+def test_the_benchmark_of_what_fits_gives_a_row(tmp_path, monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    monkeypatch.setattr(fit, "EPISODES", 2)
+    monkeypatch.setattr(Footprint, "token_budget", 400)
+    assert "| 400 | 600 |" in fit.row("tiny", fit.Job(8, 300, 2), tmp_path)
+
+
+def test_a_race_ends_at_its_goal(project, monkeypatch):
+    monkeypatch.setattr("logging.root.handlers", [])
+    monkeypatch.setattr("logging.root.level", logging.root.level)
+    always = "rewards=[{use: regex, pattern: '.*', name: exact_match}]"
+    assert defaults.race(project, 0.6, 1000, always).endswith(" s, 3 steps")

@@ -194,3 +194,11 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(InputError, match=r"pawl-rl\[datasets\]"):
         read_records("hf://owner/rows")
+
+
+def test_a_hub_column_of_sound_is_refused_in_words(monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    rows = datasets.Dataset.from_dict({"clip": [{"bytes": b"RIFF", "path": "a.wav"}]})
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: rows.cast_column("clip", datasets.Audio()))
+    with pytest.raises(InputError, match="not text or a number"):
+        read_records("hf://owner/rows")

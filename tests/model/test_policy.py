@@ -127,10 +127,10 @@ def test_a_fast_path_that_disagrees_with_the_model_gives_way_to_the_plain_one(mo
 
 
 @pytest.mark.parametrize("fault", [lambda cos, sin, heads: (cos[0, :, None], sin[0, :, None]), lambda: None])
-def test_fused_blocks_that_disagree_or_fail_give_way_to_the_model_s_own(fault, monkeypatch, tmp_path):
+def test_fused_blocks_that_disagree_or_fail_give_way_to_the_model_s_own(fault, monkeypatch, tmp_path, caplog):
     monkeypatch.setattr(blocks, "_rotation", fault)
     policy = assert_matches_peft(lambda: tiny.model("qwen2"), tmp_path)
-    assert policy.shares_prefixes and not policy.is_fused
+    assert policy.shares_prefixes and not policy.is_fused and "fused blocks" in caplog.text
 
 
 def test_layers_that_share_a_product_may_have_different_adapters_or_none(tmp_path):
@@ -143,9 +143,8 @@ def test_layers_that_share_a_product_may_have_different_adapters_or_none(tmp_pat
     assert assert_matches_peft(tiny.model, tmp_path, adapter=adapter).is_fused
 
 
-def test_the_tiles_and_the_backward_pass_of_a_gpu_give_the_same_result(tmp_path, monkeypatch):
+def test_the_tiles_of_a_gpu_give_the_same_result(tmp_path, monkeypatch):
     monkeypatch.setattr("pawl.model.layout.CPU", tiles.GPU)
-    monkeypatch.setattr(attention._Recomputed, "apply", attention._by_blocks)
     assert assert_matches_peft(lambda: tiny.model("gemma3_text"), tmp_path).is_fused
 
 

@@ -1,4 +1,5 @@
 import asyncio
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -235,3 +236,11 @@ def test_a_folded_adapter_keeps_an_update_that_is_smaller_than_the_weights_round
     layer = PackedLinear(torch.tensor([[1.0, -1.0] * 8] * 16, dtype=dtype), None)
     down, up = torch.ones(16, 4, dtype=dtype), torch.full((4, 16), 2.0**-16, dtype=dtype)
     assert layer.plus(down, up, 2.0)(torch.ones(3, 16, dtype=dtype)).unique().tolist() == [2.0**-9]
+
+
+def test_an_engine_that_failed_is_freed_without_the_collector(llama, monkeypatch):
+    engines = weakref.WeakSet()
+    monkeypatch.setattr(Engine, "_admit", lambda engine: engines.add(engine) or 1 / 0)
+    with pytest.raises(ZeroDivisionError) as failure:
+        sample(llama, PROMPTS, UNEVEN)
+    assert failure.tb and not engines

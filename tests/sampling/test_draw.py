@@ -51,6 +51,6 @@ def test_filters_keep_the_tokens_that_transformers_keeps(top_k, top_p, min_p):
 def test_off_the_cpu_a_draw_reads_no_value_whatever_its_settings():
     """Tensors on the meta device have none to read."""
     filtered = Decoding(9, 2, 0.7, 0.9, 500, 0.01, 1.2, frozenset({1}), alternatives=3)
-    requests = [Request((0, 5), decoding, "policy", 0) for decoding in (filtered, Decoding(9, temperature=0), filtered)]
+    requests = [Request((0, 5), decoding, "policy", 0) for decoding in (filtered, Decoding(9, top_p=0.5), filtered)]
     draw = Draw([Sequence(request, Snapshot(BASE, 0)) for request in requests], 4, torch.device("meta"))
     assert [draw(torch.empty(3, 1000, device="meta")).shape for _ in range(4)] == [(3,)] * 4

@@ -114,7 +114,7 @@ class LoraConfig(Section):
     alpha: PositiveFloat = 32
     """The update is scaled by `alpha / r`."""
     dropout: float = Field(0.0, ge=0, lt=1)
-    """Dropout on the adapter's input. Above 0 it costs one more forward pass a step."""
+    """Dropout on the adapter's input, one mask for layers that share it. Above 0 it costs one more forward pass."""
     target_modules: Literal["all-linear"] | list[str] = "all-linear"
     """Layer names. `all-linear` leaves out the output head, and the routers and experts of a mixture of experts."""
 

@@ -36,7 +36,10 @@ def read_hub(source: str, subset: str | None, split: str, revision: str | None) 
     except Exception as error:  # the library has no common base for network, access and format errors
         fix = "Check the name, data.subset, data.split and data.eval_split; a private data set needs HF_TOKEN."
         raise InputError(f"The data set cannot be loaded: {str(error).rstrip('.')}. {fix}", source) from None
-    return columnar_records(rows, f"{source} {split}")
+    try:
+        return columnar_records(rows, f"{source} {split}")
+    except ImportError:  # an image or a sound is decoded as its row is read
+        raise InputError("A column holds media, which is not text or a number. Remove it.", source) from None
 
 
 def columnar_records(rows: Iterable[Any], name: str) -> list[Record]:

@@ -113,6 +113,8 @@ def load_policy(blueprint: Blueprint, is_sharded: bool = False) -> Policy:
 def explaining_out_of_memory() -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        if not hardware.is_out_of_memory(error):
+            raise
         fix = "Lower train.token_budget or sampling.cache_tokens, or set train.gradient_checkpointing: true."
         raise RunError(f"The device ran out of memory. {fix}") from error

@@ -15,6 +15,7 @@ from pawl.episode import Turn
 from pawl.learn import losses
 from pawl.learn.packing import Example, Pack, pack
 from pawl.learn.reading import Reading
+from pawl.model.hardware import is_out_of_memory
 from pawl.model.lora import Adapter, tensors
 from pawl.model.policy import Policy
 
@@ -97,8 +98,8 @@ class LocalBackprop:
         while len(sums) < len(self._parts):
             try:
                 sums.append(backward(self._parts[len(sums)], adapter, loss_scale))
-            except torch.OutOfMemoryError:
-                if not self._make_room(self._parts[len(sums)].pack):
+            except RuntimeError as error:
+                if not (is_out_of_memory(error) and self._make_room(self._parts[len(sums)].pack)):
                     raise
                 sums = []  # the pack may have left part of its gradient, so the pass begins again
                 for tensor in tensors(adapter):
@@ -117,7 +118,7 @@ class LocalBackprop:
             self._parts = [new for part in self._parts for new in part.split(self._most_tokens, shares_prefixes)]
             remedy = f"packs of at most {self._most_tokens:,}"
         elif self._config.train.gradient_checkpointing == "auto" and not self._is_checkpointed(too_large):
-            self._must_checkpoint, remedy = True, "gradient checkpointing"
+            self._most_tokens, self._must_checkpoint, remedy = sys.maxsize, True, "gradient checkpointing"
         else:
             return False
         log.warning("The device ran out of memory on %s tokens. Going on with %s.", f"{too_large.tokens:,}", remedy)

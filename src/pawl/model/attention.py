@@ -31,12 +31,9 @@ def attend(
     """[tokens, all heads, width] to [1, tokens, query heads * width]."""
     masks = layout.masks(window, heads.queries // heads.keys, joined.dtype)
     # PyTorch's fused kernel has no soft cap, and on a CPU in bfloat16 it takes three times as long as the products.
-    is_fused = softcap is None and not (joined.is_cpu and joined.dtype == torch.bfloat16)
-    kernel = partial(_fused, scale) if is_fused else partial(_by_products, scale, softcap)
-    if joined.requires_grad and not (is_fused and joined.is_cuda):
-        output = _Recomputed.apply(joined, heads, layer, layout, kernel, masks)
-    else:
-        output = _by_blocks(joined, heads, layer, layout, kernel, masks)
+    by_products = softcap is not None or (joined.is_cpu and joined.dtype == torch.bfloat16)
+    kernel = partial(_by_products, scale, softcap) if by_products else partial(_fused, scale)
+    output = (_Recomputed.apply if joined.requires_grad else _by_blocks)(joined, heads, layer, layout, kernel, masks)
     return output.view(1, len(joined), -1)
 
 

@@ -31,8 +31,9 @@ class Graphs:
         """`run` must have run once. Each replay overwrites the result of the last."""
         try:
             replay = self._capture(run) if self._capture else run
-        except torch.OutOfMemoryError:
-            raise
+        except torch.OutOfMemoryError:  # a capture cannot reclaim cached blocks, so free them for the next one
+            torch.cuda.empty_cache()
+            return run
         except RuntimeError as error:
             self._give_up(str(error).partition("\n")[0])
             return run
@@ -53,6 +54,11 @@ class Graphs:
 
         return checked
 
+    def rest(self) -> None:
+        """Give up the graphs' memory, until the next is recorded."""
+        if isinstance(self._capture, _CudaCapture):
+            self._capture.first = None
+
     def _give_up(self, reason: str) -> None:
         self._capture, self._is_proven = None, False
         log.warning("Decoding without CUDA graphs, which is slower: %s.", reason.rstrip("."))
@@ -70,23 +76,23 @@ class _CudaCapture:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
-        self._latest: torch.cuda.CUDAGraph | None = None
+        self.first: torch.cuda.CUDAGraph | None = None
         """Keeps the pool of memory that the graphs share."""
 
     def __call__(self, run: Pass) -> Pass:
         graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
         self._stream.wait_stream(main)
         with torch.cuda.stream(self._stream):
-            if self._latest is None:
+            if self.first is None:
                 run()  # libraries set up a workspace for each stream, which must not be part of a graph
             # Other threads may be using the device, for a reward model say.
-            graph.capture_begin(self._latest.pool() if self._latest else None, capture_error_mode="thread_local")
+            graph.capture_begin(self.first.pool() if self.first else None, capture_error_mode="thread_local")
             try:
                 output = run()
             finally:
                 graph.capture_end()
         main.wait_stream(self._stream)
-        self._latest = graph
+        self.first = self.first or graph
 
         def replay() -> Tensor:
             graph.replay()

@@ -1,5 +1,6 @@
 """One copy of the base weights, run under whichever adapter each call names."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -25,6 +26,8 @@ from pawl.model.sizing import Footprint
 from pawl.model.targets import linear_layers
 from pawl.model.trie import Indices, build_trie, covering_rows
 
+log = logging.getLogger(__name__)
+
 _Forwards = dict[nn.Module, Callable[..., Any]]
 
 _TRIAL = [(11, 12, 13, 14, 15, 16), (11, 12, 13, 17, 18, 19)]
@@ -43,6 +46,8 @@ class Policy:
         self.model, self.decoder = model, model.get_decoder()
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
+        if self.device.type == "cuda":  # cuDNN's attention plans anew for each shape, and few shapes here come twice
+            torch.backends.cuda.enable_cudnn_sdp(False)
         self.is_quantized = quantized.bits_of(model.config) is not None
         quantized.take_over(model)
         self.footprint = Footprint.of(model, self.device, self.dtype)
@@ -144,6 +149,7 @@ class Policy:
                 return None
             _restore(fused)
             if agrees():
+                log.warning("pawl's fused blocks do not match this model's own, so those are used, which is slower.")
                 return None
             self.decoder.set_attn_implementation(own_attention)
             self.shares_prefixes = False

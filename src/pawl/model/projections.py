@@ -1,7 +1,7 @@
 """The model's linear layers, under whichever adapter is in use.
 
 Layers that read the same input, such as those for queries, keys and values, are one projection: one large product
-and one pair of LoRA's small ones.
+and one pair of LoRA's small ones. They also share the mask of LoRA's dropout.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -81,8 +81,13 @@ def _adapted(base: Layer, down: Tensor, up: Tensor, scale: float, rate: float, x
     if x.dtype != down.dtype:  # some architectures widen an input
         down, up = down.to(x.dtype), up.to(x.dtype)
     rows = x.reshape(-1, x.shape[-1])
-    low_rank = (dropout(rows, rate) if rate else rows).mm(down)
+    low_rank = (_dropped(rows, rate) if rate else rows).mm(down)
     return base(rows).addmm_(low_rank, up, alpha=scale).view(*x.shape[:-1], -1)
+
+
+def _dropped(rows: Tensor, rate: float) -> Tensor:
+    """Gradient checkpointing needs the same mask twice, and restores the CPU's generator but not that of MPS."""
+    return rows * dropout(torch.ones(rows.shape), rate).to(rows) if rows.is_mps else dropout(rows, rate)
 
 
 def _side_by_side(layers: list[Layer], x: Tensor) -> Tensor:

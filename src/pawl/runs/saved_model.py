@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub import hf_hub_download, snapshot_download
 
 from pawl.config.envs import ServerEnv, Task
 from pawl.config.paths import CODE_IN_A_FILE
@@ -56,12 +56,7 @@ def find_model(name: str | Path) -> SavedModel:
 
 
 def needs_float32(folder: Path) -> bool:
-    """Whether pawl merged this model in float32. Loaded in 16 bits, it would lose what that kept.
-
-    A Hub name stands for its files in the cache, once `find_model` has fetched the note and the config has been read.
-    """
-    if not folder.is_dir() and isinstance(cached := try_to_load_from_cache(folder.as_posix(), "config.json"), str):
-        folder = Path(cached).parent
+    """Whether pawl merged this model in float32. Loaded in 16 bits, it would lose what that kept."""
     return (folder / NOTE_FILE).exists() and read_json(folder / "config.json").get("dtype") == "float32"
 
 

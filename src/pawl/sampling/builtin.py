@@ -1,6 +1,7 @@
 """The built-in engine as a Sampler: requests come from the event loop, and steps run on the model's thread."""
 
 import asyncio
+import traceback
 from collections.abc import Callable, Hashable
 
 from pawl.episode import Turn
@@ -67,19 +68,20 @@ class BuiltinSampler:
 
     async def _drive(self) -> None:
         try:
-            engine = self._engine = self._engine or Engine(self._policy, self._limits, self._decode)
+            self._engine = self._engine or Engine(self._policy, self._limits, self._decode)
             arrived = 0
             while self._serving and arrived < (arrived := len(self._arrivals)) < self._limits.batch_size:
                 await asyncio.sleep(_ARRIVAL_GAP)  # on the plain path, latecomers would wait for the whole batch
             while self._pending:
                 news, self._arrivals, self._forgotten = (self._arrivals, self._forgotten), [], []
-                for sequence in await self._worker(engine.step, *news):
+                for sequence in await self._worker(self._engine.step, *news):
                     if (turn := self._pending.pop(sequence, None)) and not turn.done():
                         turn.set_result(sequence.turn())
                 for watch in self._watchers.values():
                     watch()
         except Exception as error:
             self._engine = None
+            traceback.clear_frames(error.__traceback__)  # which would keep the whole cache alive
             for turn in self._pending.values():
                 if not turn.done():
                     turn.set_exception(error)
@@ -91,3 +93,4 @@ class BuiltinSampler:
         """The engine lives only while there is work, which leaves its cache's memory to the trainer in between."""
         if self._driver is None and not self._conversations and not self._serving:
             self._engine, self._forgotten = None, []
+            self._policy.graphs.rest()

@@ -8,6 +8,7 @@ import torch
 
 from pawl.model.policy import Policy
 from pawl.model.projections import Adapted
+from pawl.model.sizing import STRIDE_SHARE
 from pawl.sampling.draw import Draw
 from pawl.sampling.plain_cache import PlainCache
 from pawl.sampling.prefix_cache import PrefixCache
@@ -44,6 +45,8 @@ class Engine:
         self._folded: Snapshot | None = None
         self._strides: list[Stride] = []
         self._could_admit = False
+        self._is_too_large = False
+        """For strides, until a sequence ends."""
 
     @torch.inference_mode()
     def step(self, arrivals: list[Sequence], forgotten: Iterable[Hashable] = ()) -> list[Sequence]:
@@ -89,24 +92,29 @@ class Engine:
         self._running = by_fate.get(False, [])
         for sequence in by_fate.get(True, []):
             self.cache.release(sequence)
+            self._is_too_large = False
         while self._forgotten:
             self.cache.forget(self._forgotten.pop())
 
     def _begin_strides(self) -> None:
         """For every batch or for none, so that all move at one pace."""
-        batches, pace, policy = self._batches(), self._pace, self._policy
-        if isinstance(self.cache, PrefixCache):
-            plans = [(batch, self.cache.plan_stride(batch, pace.steps, pace.slack)) for batch in batches.values()]
-            strides = [Stride(policy, batch, layout, pace) for batch, layout in plans if layout]
-            self._strides = strides if len(strides) == len(plans) else []
+        if self._is_too_large or not isinstance(self.cache, PrefixCache):
+            return
+        batches, pace = self._batches().values(), self._pace
+        plans = [
+            (batch, layout) for batch in batches if (layout := self.cache.plan_stride(batch, pace.steps, pace.slack))
+        ]
+        self._is_too_large = sum(layout.size for _, layout in plans) > STRIDE_SHARE * self._limits.cache_tokens
+        if len(plans) == len(batches) and not self._is_too_large:
+            self._strides = [Stride(self._policy, batch, layout, pace) for batch, layout in plans]
 
     def _prepare_adapters(self) -> None:
         """Only one is folded at a time, as that takes a copy of the weights."""
         batches = self._batches()
         self._adapted = {key: self._adapted.get(key) or self._policy.adapted(key.adapter) for key in batches}
-        if self._folded not in batches:
+        if self._folded not in batches and self._policy.footprint.can_fold:
             self._folded = next((key for key, batch in batches.items() if len(batch[0].sampled) >= _LONG_ANSWER), None)
-            if self._folded and self._policy.footprint.can_fold:
+            if self._folded:
                 self._adapted[self._folded] = self._policy.adapted(self._folded.adapter, fold=True)
 
     def _admit(self) -> None:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from pawl.model.layout import Layout, StrideLayout
 from pawl.model.policy import Policy
-from pawl.model.sizing import STRIDE_SHARE
 from pawl.model.trie import Branch, Indices
 from pawl.sampling.sequence import Sequence, Snapshot
 
@@ -86,7 +85,7 @@ class PrefixCache:
         return hidden[distinct], owners.tolist()
 
     def plan_stride(self, sequences: list[Sequence], steps: int, slack: float) -> StrideLayout | None:
-        """None unless all are decoding, few enough are copies of another, and a copy of their keys fits."""
+        """None unless all are decoding, and no more than `slack` of them are copies of another."""
         if not all(sequence.sampled for sequence in sequences):
             return None
         paths = [Branch(self._paths[s].slots[: self._paths[s].length], s.sampled[-1:]) for s in sequences]
@@ -94,8 +93,7 @@ class PrefixCache:
             return None
         ends = [len(self._paths[sequence].slots) - 1 for sequence in sequences]
         steps = min(steps, max(sequence.tokens_left for sequence in sequences))
-        layout = StrideLayout(paths, ends, steps, self._policy.device, self._store)
-        return layout if layout.size <= STRIDE_SHARE * self._capacity else None
+        return StrideLayout(paths, ends, steps, self._policy.device, self._store)
 
     def end_stride(self, sequences: list[Sequence], layout: StrideLayout) -> None:
         """Take in what the stride computed."""
