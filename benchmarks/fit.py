@@ -6,8 +6,10 @@ On CUDA the whole model runs under a cap on memory. Elsewhere two shallow ones d
 import argparse
 import random
 import tempfile
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -46,28 +48,33 @@ def prose(count: int) -> tuple[int, ...]:
     return tuple(random.choices(range(1000), k=count))
 
 
-def sample(policy: Policy, learner: Learner, job: Job) -> None:
-    """The cache at its fullest: the last tokens of episodes that share nothing."""
+def sample(policy: Policy, learner: Learner, job: Job) -> Iterator[None]:
+    """The cache at its fullest: the last tokens of episodes that share nothing. Yields after prefill and decoding."""
     footprint, snapshot = policy.footprint, Snapshot(copy_adapter(learner.adapter, policy.device, policy.dtype), 0)
     engine = Engine(policy, Limits(footprint.max_batch_size, footprint.cache_tokens, footprint.token_budget), None)
     count = min(EPISODES, footprint.cache_tokens // job.episode_tokens)
     prompts = [prose(job.episode_tokens - LAST_TOKENS) for _ in range(count)]
-    ended = engine.step([Sequence(Request(prompt, Decoding(LAST_TOKENS), "", 0), snapshot) for prompt in prompts])
-    while not ended:
-        ended = engine.step([])
+    sequences = [Sequence(Request(prompt, Decoding(LAST_TOKENS), "", 0), snapshot) for prompt in prompts]
+    engine.step(sequences)
+    while not sequences[-1].sampled:
+        engine.step([])
+    yield
+    engine.step([])
+    yield
 
 
-def train(policy: Policy, learner: Learner, job: Job) -> None:
+def train(policy: Policy, learner: Learner, job: Job) -> Iterator[None]:
     """A step on the fullest pack that the budget allows, with at least one whole episode."""
     prompt, budget = prose(PROMPT_TOKENS), policy.footprint.token_budget
     lengths = [job.episode_tokens - PROMPT_TOKENS]
     while (left := budget - PROMPT_TOKENS - sum(lengths)) > 1:
         lengths.append(min(left, lengths[0]))
     learner.imitate([Example((Turn(prompt, prose(n), (0.0,) * n, 0, "length"),), (1.0,)) for n in lengths], 1e-5)
+    yield
 
 
 def peaks(settings: ModelConfig, job: Job, footprint: Footprint) -> list[int]:
-    """In bytes: training, and then sampling beside the optimiser's state."""
+    """In bytes, for training, prefill and decoding. Each grows with the depth at a rate of its own."""
     policy = Policy(loading.load_model(settings, DEVICE, torch.bfloat16))
     policy.footprint = footprint
     held = [*policy.model.parameters(), *policy.model.buffers()]
@@ -79,8 +86,7 @@ def peaks(settings: ModelConfig, job: Job, footprint: Footprint) -> list[int]:
         for tensor in tensors(learner.adapter):  # as after a first step
             tensor.grad = torch.zeros_like(tensor)
         learner.optimizer.step(0.0)
-        for phase in (train, sample):
-            phase(policy, learner, job)
+        for _ in chain(train(policy, learner, job), sample(policy, learner, job)):
             if meter:
                 found.append(meter.peak + sum(tensor.nbytes for tensor in held))
                 meter.peak = 0
@@ -122,7 +128,7 @@ if __name__ == "__main__":
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     names = parser.parse_args().jobs
     print("Measured on the GPU." if ON_GPU else f"Extrapolated from {DEPTHS[0]} and {DEPTHS[1]} layers on a CPU.")
-    print("| Job | Tokens in a pack | Tokens cached | Training | Sampling | Estimate |", "|---" * 6 + "|", sep="\n")
+    print("| Job | Tokens in a pack | Tokens cached | Training | Prefill | Decoding | Estimate |", "|---" * 7 + "|", sep="\n")
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             print(row(name, JOBS[name], Path(folder)), flush=True)

@@ -133,3 +133,18 @@ def test_a_run_cannot_resume_over_another_warm_start(warm):
     (demos := warm.parent / "demos.jsonl").write_text(demos.read_text().replace("ZQ", "QZ"))
     with pytest.raises(pawl.InputError, match="warm start that this run began from has changed"):
         pawl.train(warm, *GATE_OFF, "train.max_steps=2", resume=True)
+
+
+@pytest.mark.parametrize("killed_at", [0, 1], ids=["warm start", "run"])
+def test_a_kill_before_a_folder_has_its_config_can_be_resumed(warm, monkeypatch, killed_at):
+    settings, writes = (*GATE_OFF, "sft.max_steps=1", "train.max_steps=1"), iter(range(9))
+
+    def write_unless_killed(path, text):
+        if next(writes) == killed_at:
+            raise KeyboardInterrupt
+        path.write_text(text)
+
+    monkeypatch.setattr("pawl.jobs.course.write_text", write_unless_killed)
+    with pytest.raises(KeyboardInterrupt):
+        pawl.train(warm, *settings)
+    assert pawl.train(warm, *settings, resume=True).adapter.exists()

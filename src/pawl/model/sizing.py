@@ -95,7 +95,7 @@ class Footprint:
     def peak(self, adapter_size: int, cached_tokens: int, packed_tokens: int, checkpointing: bool) -> int:
         """An adapter's numbers are each held five times: weight, gradient, AdamW's two moments, the sampler's copy."""
         per_token = self.checkpointed_per_token if checkpointing else self.activations_per_token
-        sampling = int((1 + STRIDE_SHARE) * cached_tokens * self.cache_per_token) + self.can_fold * self.weights
+        sampling = 2 * cached_tokens * self.cache_per_token + self.can_fold * self.weights
         work = max(sampling, packed_tokens * per_token + self.head)
         return _LIBRARIES + self.weights + 5 * 4 * adapter_size + work
 

@@ -73,10 +73,11 @@ def check_resume(
     folder: RunFolder, config: Config, hashes: Mapping[str, str], revision: str | None, also_fixed: Collection[str] = ()
 ) -> list[str]:
     """Report the settings that changed and return their keys. Refuse what the saved state cannot honour."""
-    saved = dict(_flat(folder.read_settings()))
+    settings = config.model_dump(mode="json", by_alias=True)
+    saved = dict(_flat(folder.read_settings() or settings))  # a kill can come between run.json and config.yaml
     changes = {
         key: f"{key} was {old!r} and is now {new!r}"
-        for setting, value in _flat(config.model_dump(mode="json", by_alias=True))
+        for setting, value in _flat(settings)
         for key, old, new in _differences(setting, saved.get(setting, value), value)
         if folder.manifest["command"] != "sft" or key.startswith(_OF_A_WARM_START)
     }
