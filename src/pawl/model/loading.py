@@ -37,8 +37,10 @@ def load_model(settings: ModelConfig, device: torch.device, dtype: torch.dtype |
     """The frozen base, with dropout off."""
     with _explained(settings):
         options = _hub_options(settings) | settings.init_kwargs
-        if scheme := quantized.scheme_for(load_config(settings), settings.quantize):
+        if scheme := quantized.scheme_for(config := load_config(settings), settings.quantize):
             options["quantization_config"] = scheme
+        if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+            options.setdefault("attn_implementation", "eager")  # in transformers 5.17 the default drops the cap
         _refuse_an_adapter(settings)
         if (Path(settings.name) / NOTE_FILE).exists():
             options["use_safetensors"] = True  # pawl writes no pickle, so one that is here is not its own
