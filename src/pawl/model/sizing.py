@@ -16,6 +16,7 @@ from pawl.model.targets import linear_layers
 STRIDE_SHARE = 1.5
 """While decoding, a copy of the keys in use may take this many times the cache's size."""
 _LIBRARIES = 500 * 2**20
+_CPU_KERNELS = 128 * 2**20
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class Footprint:
         per_token = self.checkpointed_per_token if checkpointing else self.activations_per_token
         sampling = 2 * cached_tokens * self.cache_per_token + self.can_fold * self.weights
         work = max(sampling, packed_tokens * per_token + self.head)
-        return _LIBRARIES + self.weights + 5 * 4 * adapter_size + work
+        return _LIBRARIES + self.on_cpu * _CPU_KERNELS + self.weights + 5 * 4 * adapter_size + work
 
 
 def _held_here(parameter: Any) -> Any:
