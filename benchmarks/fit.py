@@ -128,7 +128,11 @@ if __name__ == "__main__":
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     names = parser.parse_args().jobs
     print("Measured on the GPU." if ON_GPU else f"Extrapolated from {DEPTHS[0]} and {DEPTHS[1]} layers on a CPU.")
-    print("| Job | Tokens in a pack | Tokens cached | Training | Prefill | Decoding | Estimate |", "|---" * 7 + "|", sep="\n")
+    print(
+        "| Job | Tokens in a pack | Tokens cached | Training | Prefill | Decoding | Estimate |",
+        "|---" * 7 + "|",
+        sep="\n",
+    )
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             print(row(name, JOBS[name], Path(folder)), flush=True)

@@ -124,3 +124,8 @@ def test_an_environment_s_options_cannot_hold_a_key(env):
     with pytest.raises(InputError, match="saved with the run") as refusal:
         load_config({"model": {"name": "a/b"}, "env": env})
     assert "sk-hidden" not in str(refusal.value)
+
+
+def test_a_colon_with_no_space_after_it_is_named(load):
+    with pytest.raises(InputError, match="space after the colon"):
+        load("train: {prompts_per_step: 2, max_steps:4}")

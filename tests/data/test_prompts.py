@@ -83,3 +83,11 @@ def test_a_broken_template_names_its_setting():
 def test_a_key_named_like_a_method_is_the_key():
     row = Templates("{{ order.items }} {{ order.keys() | list }}").apply({"order": {"items": 3}}, "rows:1")
     assert row.messages[0]["content"] == "3 ['items']"
+
+
+def test_single_braces_around_a_column_beside_double_ones_get_one_warning(caplog):
+    templates = Templates("Sell a {colour} {{ thing }} {{thing}} {gladly}.")
+    for _ in range(2):
+        row = templates.apply({"colour": "red", "thing": "lamp"}, "a:1")
+    assert row.messages[0]["content"] == "Sell a {colour} lamp lamp {gladly}."
+    assert caplog.messages == ["data.prompt has {colour}. To insert the column, write {{ colour }}."]

@@ -79,6 +79,11 @@ def test_plain_peft_and_plain_transformers_give_pawl_s_answers(trained, in_float
         assert tokenizer.decode(output, skip_special_tokens=True) == answers.trained != answers.base
 
 
+def test_a_sample_that_is_cut_off_says_so_once(trained, caplog):
+    pawl.sample(trained.run_dir, "7 birds", max_tokens=2)
+    assert caplog.text.count("cut off at 2 tokens") == 1
+
+
 def test_the_plain_path_trains_and_says_so(project, tmp_path, caplog):
     hybrid = tiny.save(tmp_path / "hybrid", "qwen3_5_text")
     result = pawl.train(project, f"model.name={hybrid}", "gate.enabled=false", "train.max_steps=2")

@@ -80,6 +80,8 @@ def unfilled(value: Any, key: Key = ()) -> Iterator[Key]:
 
 def explain_unknown(key: Key, siblings: list[str]) -> str:
     name, meant = dotted(key), setting_meant(key, siblings)
+    if ":" in str(key[-1]):
+        return f"{name} is not a setting. Put a space after the colon."
     if key[0] == "env" and siblings == ["use"]:
         return f"{name} is not a setting of the default environment, `single`. Set env.use."
     if meant is None:

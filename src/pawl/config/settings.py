@@ -201,8 +201,8 @@ class OptimizerSettings(Section):
     """A step learns from one batch. Overrides `num_train_epochs`."""
     num_train_epochs: PositiveFloat = 1.0
     """Passes over the training rows."""
-    learning_rate: PositiveFloat = 2e-5
-    """AdamW's peak learning rate."""
+    learning_rate: PositiveFloat = 2e-4
+    """AdamW's peak learning rate. The default suits small models and short answers: for others, also try a tenth."""
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate falls after the warm-up."""
     warmup_ratio: float = Field(0.0, ge=0, le=1)
@@ -220,8 +220,6 @@ class SftConfig(OptimizerSettings):
     """Rows with a prompt and a `completion`, or whole conversations, in any format that `data.train` takes."""
     completion: str | None = None
     """A template for the answer. Default: the `completion` column."""
-    learning_rate: PositiveFloat = 2e-4
-    """AdamW's peak learning rate."""
     rows_per_step: PositiveInt = 16
     """Rows in a batch."""
     max_length: PositiveInt | None = None

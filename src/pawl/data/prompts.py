@@ -1,6 +1,7 @@
 """From a row's columns to its prompt."""
 
 import json
+import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from pawl.data.records import find_column, missing_column
 from pawl.episode import Message, Row, Tools
 from pawl.errors import InputError
 from pawl.json_text import HALF_A_CHARACTER
+
+log = logging.getLogger(__name__)
 
 PROMPT_COLUMNS = ("prompt", "messages", "conversations")
 """Without a template, the first of these that a row has is its prompt."""
@@ -48,14 +51,15 @@ class RowTemplate:
             raise InputError(
                 f"{setting} is not a valid template, on its line {error.lineno}: {error.message}"
             ) from None
-        self._single_braced = [] if self.variables else re.findall(r"\{\s*(\w+)\s*\}", source)
+        self._single_braced = re.findall(r"(?<!\{)\{\s*(\w+)\s*\}(?!\})", source)
 
     def render(self, values: Mapping[str, Any], place: str) -> str:
-        for name in self._single_braced:
-            if find_column(values, name):
-                raise InputError(
-                    f"{self._setting} has {{{name}}}. To insert the column, write {{{{ {name} }}}}.", place
-                )
+        if slip := next((name for name in self._single_braced if find_column(values, name)), None):
+            advice = f"{self._setting} has {{{slip}}}. To insert the column, write {{{{ {slip} }}}}."
+            if not self.variables:
+                raise InputError(advice, place)
+            log.warning("%s", advice)  # whoever wrote the other braces doubled may mean these, as in \boxed{answer}
+            self._single_braced = []
         known = {name: values[column] for name in self.variables if (column := find_column(values, name))}
         try:
             return self._template.render({**self._constants, **known})

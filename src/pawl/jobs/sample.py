@@ -22,6 +22,7 @@ from pawl.json_text import json_object
 from pawl.runs.saved_model import find_model
 from pawl.sampling.sampler import Request
 from pawl.seeds import derive_seed
+from pawl.warn_once import WarnOnce
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +64,8 @@ def sample(
     except ValidationError:
         raise InputError("--device must be auto, cpu, mps, cuda or cuda:N.") from None
 
+    warn_once = WarnOnce(log)
+
     async def answer(settings: ModelConfig, *adapters: Path | None) -> list[str]:
         answers = []
         async with open_stage(Blueprint.of(settings, sampling)) as stage:
@@ -73,6 +76,8 @@ def sample(
                 await stage.sampler.update(request.slot, await stage.read_adapter(adapter))
                 turn = await stage.sampler.sample(request)
                 answers.append(prompter.renderer.answer(turn.prompt_ids, turn.sampled_ids))
+                if turn.stop_reason == "length":
+                    warn_once("An answer was cut off at %d tokens: see --max-tokens.", len(turn.sampled_ids))
         return answers
 
     if saved.adapter:

@@ -29,6 +29,7 @@ def _summary(result: Result) -> Parts:
     from pawl.jobs.export import serve_command
 
     yield f"\nadapter  {short(result.adapter)}"
+    yield f"report   {short(result.run_dir / 'report.html')}"
     if result.model:
         yield f"model    {short(result.model)}"
     if result.verdict is None or result.verdict.promoted:
