@@ -310,7 +310,7 @@ def test_the_arguments_for_trl_build_its_real_configs_and_translate_back(convert
     arguments = yaml.safe_load(conversion.text)
     assert arguments == conversion.config
     grpo, lora = trl.GRPOConfig(**arguments["GRPOConfig"]), peft.LoraConfig(**arguments["LoraConfig"])
-    assert (grpo.generation_batch_size, grpo.learning_rate, grpo.get_warmup_steps(grpo.max_steps)) == (30, 2e-5, 6)
+    assert (grpo.generation_batch_size, grpo.learning_rate, grpo.get_warmup_steps(grpo.max_steps)) == (30, 2e-4, 6)
     assert (grpo.reward_weights, lora.r, lora.lora_alpha, lora.target_modules) == ([1, 0.5], 4, 8, {"q_proj"})
     assert set(conversion.lost) == {"model.name", "rewards.0.use", "rewards.1.use", "rewards.1.max", "gate.alpha"}
 
