@@ -16,6 +16,7 @@ from pawl.jobs.engine_check import vllm_command
 from pawl.jobs.job import ConfigSource, Job, Rewards, Rows, open_job
 from pawl.jobs.sft import WarmStart, prepare_alone
 from pawl.jobs.train import prepare
+from pawl.learn.backprop import is_checkpointed
 from pawl.learn.learner import token_budget
 from pawl.model import hardware
 from pawl.model.lora import Adapter, highest_rank, tensors
@@ -112,7 +113,7 @@ def _check_warm_start(config: Config) -> Findings:
         **_about_the_model(config, blueprint, footprint, first, warm_start),
         first_prompt=blueprint.prompter.renderer.tokenizer.decode(examples[0].turns[0].prompt_ids),
         prompt_tokens=_counted([len(example.turns[0].prompt_ids) for example in examples], blueprint.prompter.context),
-        memory_gb=footprint.peak(_size(first), 0, packed, _is_checkpointed(config, footprint, packed)) / 1e9,
+        memory_gb=footprint.peak(_size(first), 0, packed, is_checkpointed(config.train, footprint, packed)) / 1e9,
     )
 
 
@@ -164,9 +165,4 @@ def _peak_memory(job: Job, footprint: Footprint, parameters: int, prompt: int) -
     batch = train.prompts_per_step * group
     packed = max(episode, min(token_budget(train, footprint, prompt * shares_prefixes), batch))
     cached = min(batch, job.blueprint.limits(footprint).cache_tokens)
-    return footprint.peak(parameters, cached, packed, _is_checkpointed(job.config, footprint, packed))
-
-
-def _is_checkpointed(config: Config, footprint: Footprint, packed: int) -> bool:
-    setting = config.train.gradient_checkpointing
-    return footprint.needs_checkpointing(packed) if setting == "auto" else setting
+    return footprint.peak(parameters, cached, packed, is_checkpointed(train, footprint, packed))

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from pawl.config.settings import Config
+from pawl.config.settings import Config, TrainConfig
 from pawl.episode import Turn
 from pawl.learn import losses
 from pawl.learn.packing import Example, Pack, pack
@@ -18,6 +18,7 @@ from pawl.learn.reading import Reading
 from pawl.model.hardware import is_out_of_memory
 from pawl.model.lora import Adapter, tensors
 from pawl.model.policy import Policy
+from pawl.model.sizing import Footprint
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +76,11 @@ class _Part:
         fixed = self.reference_logp, self.first_logp, self.sampled_logp
         shares = [[None] * len(packs) if values is None else values.split(sizes) for values in fixed]
         return [_Part(*fields) for fields in zip(packs, *shares, strict=True)]
+
+
+def is_checkpointed(settings: TrainConfig, footprint: Footprint, tokens: int) -> bool:
+    setting = settings.gradient_checkpointing
+    return footprint.needs_checkpointing(tokens) if setting == "auto" else setting
 
 
 class LocalBackprop:
@@ -175,6 +181,4 @@ class LocalBackprop:
         return self._policy.using(adapter, dropout=self._config.lora.dropout, checkpointing=self._is_checkpointed(one))
 
     def _is_checkpointed(self, one: Pack) -> bool:
-        if (setting := self._config.train.gradient_checkpointing) != "auto":
-            return setting
-        return self._must_checkpoint or self._policy.footprint.needs_checkpointing(one.tokens)
+        return self._must_checkpoint or is_checkpointed(self._config.train, self._policy.footprint, one.tokens)
