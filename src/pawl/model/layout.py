@@ -69,14 +69,18 @@ class Layout:
         return self._masks[kind]
 
     def _hidden(self, block: int, window: int | None) -> Tensor:
-        hidden, distance = self._sight(self.blocks[block])
-        return hidden if window is None else hidden | (distance >= window)
+        hidden = self._off_path(self.blocks[block])
+        return hidden if window is None else hidden | (self._distance(self.blocks[block]) >= window)
 
-    def _sight(self, block: Tiles) -> tuple[Tensor, Tensor]:
-        """Whether a key is off a query's path, and how many positions back it is. Both are [tiles, queries, keys]."""
-        arrays = block.horizons, block.key_branches[:, None], block.key_positions[:, None], block.query_positions
-        horizons, branches, keys, queries = map(self._tensor, arrays)
-        return keys >= horizons.gather(2, branches.expand(-1, horizons.shape[1], -1)), queries[:, :, None] - keys
+    def _off_path(self, block: Tiles) -> Tensor:
+        """[tiles, queries, keys] Whether a key is off a query's path."""
+        horizons, branches = self._tensor(block.horizons), self._tensor(block.key_branches[:, None])
+        reach = horizons.gather(2, branches.expand(-1, horizons.shape[1], -1))
+        return self._tensor(block.key_positions[:, None]) >= reach
+
+    def _distance(self, block: Tiles) -> Tensor:
+        """[tiles, queries, keys] How many positions back a key is."""
+        return self._tensor(block.query_positions)[:, :, None] - self._tensor(block.key_positions[:, None])
 
     def _plan_rows(self, heads: Heads) -> Rows:
         per_token, repeats = heads.queries + 2 * heads.keys, heads.queries // heads.keys
@@ -118,7 +122,7 @@ class StrideLayout(Layout):
         """The tokens in each layer's context."""
         self.step = torch.zeros(1, dtype=torch.long, device=device)
         self._starts, self._ends = self.positions - (steps - 1), self._tensor(np.asarray(ends))
-        self._sights = [self._sight(block) for block in self.blocks]
+        self._sights = [(self._off_path(block), self._distance(block)) for block in self.blocks]
         self._contexts: dict[int, tuple[Tensor, list[Tensor]]] = {}
         self._places: Tensor | None = None
         self._places_now: Tensor | None = None
