@@ -60,20 +60,28 @@ class Engine:
             self._begin_strides()
         self._prepare_adapters()
         unfinished = [sequence for sequence in self._running if not sequence.stop_reason]
-        for stride in self._strides:
-            with self._adapted[stride.sequences[0].snapshot]:
-                stride.advance(self._decode)
-        for snapshot, batch in self._batches().items() if not self._strides else ():
-            with self._adapted[snapshot]:
-                hidden, owners = self.cache.advance(batch)
-            draw = Draw(batch, 1, self._policy.device)
-            draw(self._policy.head.logits(hidden)[owners])
-            draw.deliver(self._decode)
+        if self._strides:
+            self._advance_strides()
+        else:
+            self._advance_one_token()
         ended = [sequence for sequence in unfinished if sequence.is_over]
         self._could_admit |= bool(ended)
         if all(sequence.is_over for sequence in self._running):
             self._settle()
         return ended
+
+    def _advance_strides(self) -> None:
+        for stride in self._strides:
+            with self._adapted[stride.sequences[0].snapshot]:
+                stride.advance(self._decode)
+
+    def _advance_one_token(self) -> None:
+        for snapshot, batch in self._batches().items():
+            with self._adapted[snapshot]:
+                hidden, owners = self.cache.advance(batch)
+            draw = Draw(batch, 1, self._policy.device)
+            draw(self._policy.head.logits(hidden)[owners])
+            draw.deliver(self._decode)
 
     def _batches(self) -> dict[Snapshot, list[Sequence]]:
         return grouped(self._running, lambda sequence: sequence.snapshot)
