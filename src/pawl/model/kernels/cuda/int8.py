@@ -56,10 +56,11 @@ def _multiply(
 ) -> None:
     """The weight is the left operand, which is the one that tensor cores take from registers."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[None, :]
-    output = (tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS))[:, None]
+    line = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    output = line[:, None]
     split = tl.program_id(2)
     share = tl.cdiv(inputs, STEP * tl.num_programs(2)) * STEP
-    scale = tl.load(scales + output, output < outputs, 0.0)
+    scale = tl.load(scales + line, line < outputs, 0.0)[:, None]
     weight += output.to(tl.int64) * inputs
 
     total = tl.zeros([OUTPUTS, ROWS], tl.float32)

@@ -19,6 +19,10 @@ class Card(NamedTuple):
         """Triton does not use a T4's, and in float32 they would round to TF32."""
         return self.capability >= (8, 0) and dtype.itemsize == 2
 
+    def warps_for_64_rows(self, columns: int) -> int:
+        """Wide heads need the registers of eight, except on Hopper, which multiplies from shared memory."""
+        return 4 if columns <= 128 or self.capability[0] == 9 else 8
+
 
 class Heads(NamedTuple):
     """A view of [tokens, heads, width]. Inside a kernel, `start` is a pointer."""

@@ -30,8 +30,9 @@ class _Tiling(NamedTuple):
 def _tiling(card: Card, dtype: torch.dtype, columns: int, group: int, is_decoding: bool) -> _Tiling:
     if not card.has_tensor_cores_for(dtype):
         return _Tiling(min(padded(group), 16) if is_decoding else 16, 32 if columns <= 128 else 16, 4, 1)
-    keys = 64 if columns <= 128 else 32
-    return _Tiling(16, keys, 4, 3) if is_decoding else _Tiling(64, keys, 4 if columns <= 128 else 8, 3)
+    if is_decoding:
+        return _Tiling(16, 64 if columns <= 128 else 32, 4, 3)
+    return _Tiling(64, 32, card.warps_for_64_rows(columns), 3)
 
 
 def attend(card: Card, q: Tensor, k: Tensor, v: Tensor, batch: PagedBatch, layer: int, scoring: Scoring) -> Tensor:
@@ -179,11 +180,12 @@ def _merge(
     SPLITS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    split = tl.arange(0, SPLITS)[None, :, None]
+    split = tl.arange(0, SPLITS)[None, :]
     column = tl.arange(0, COLUMNS)[None, None, :]
-    place = row[:, None, None] * splits + split
-    is_real = (row[:, None, None] < rows) & (split < splits)
+    place = row[:, None] * splits + split
+    is_real = (row[:, None] < rows) & (split < splits)
     bits = tl.load(normalisers + place, is_real, LOWEST)
-    weights = tl.exp2(bits - tl.max(bits, 1)[:, None, :])
-    mixed = tl.sum(weights * tl.load(partials + place * WIDTH + column, is_real & (column < WIDTH), 0.0), 1)
-    store_rows(output + row * WIDTH, mixed / tl.sum(weights, 1), row < rows, WIDTH)
+    weights = tl.exp2(bits - tl.max(bits, 1)[:, None])
+    weights /= tl.sum(weights, 1)[:, None]
+    mixed = tl.load(partials + place[:, :, None] * WIDTH + column, is_real[:, :, None] & (column < WIDTH), 0.0)
+    store_rows(output + row * WIDTH, tl.sum(weights[:, :, None] * mixed, 1), row < rows, WIDTH)

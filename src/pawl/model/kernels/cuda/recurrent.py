@@ -27,12 +27,11 @@ def convolve(x: Tensor, weight: Tensor, batch: PagedBatch, layer: int) -> Tensor
 
 
 def delta_rule(q: Tensor, k: Tensor, v: Tensor, gates: Gates, batch: PagedBatch, layer: int) -> Tensor:
-    """The state's columns do not mix. Decoding is bound by the state's bytes, and takes whole cache lines of them. A
-    long chunk is bound by the time of one token, so it takes as few as one warp can sum with no barrier."""
+    """The state's columns do not mix. So each program is one warp with a few of them, which sums with no barrier, and
+    even a single chunk spreads over the whole card."""
     output, (_, heads, value_width), key_width = v.new_empty(v.shape), v.shape, k.shape[2]
-    most_columns, warps = (32, 4) if batch.longest == 1 else (8, 1)
-    rows, columns = padded(key_width), min(most_columns, padded(value_width))
-    together = min(padded(heads), max(1, 1024 // (rows * columns)))
+    rows, columns = padded(key_width), min(16, padded(value_width))
+    together = min(padded(heads), max(1, 2048 // (rows * columns)))
     offset = (layer + 1) * batch.storage.shape.state_width - heads * key_width * value_width
     launch(
         _delta_rule,
@@ -45,7 +44,7 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, gates: Gates, batch: PagedBatch,
         TOGETHER=together,
         ROWS=rows,
         COLUMNS=columns,
-        num_warps=warps,
+        num_warps=1,
     )
     return output
 
@@ -141,13 +140,15 @@ def _delta_rule(
     rate = tl.exp(tl.load(log_rates + head, is_head, 0.0).to(tl.float32))
     bias = tl.load(biases + head, is_head, 0.0).to(tl.float32)
 
-    for step in tl.range(count, num_stages=3):
+    inputs = q, k, v, decay, beta
+    coming = _read_token(inputs, first, head, row, column, is_head, GROUP, KEY_WIDTH, VALUE_WIDTH)
+    for step in range(count):
         token = first + step
-        query = tl.load(locate(q, token, head // GROUP) + row, is_row, 0.0).to(tl.float32)
-        key = tl.load(locate(k, token, head // GROUP) + row, is_row, 0.0).to(tl.float32)
-        value = tl.load(locate(v, token, head) + column, is_column, 0.0).to(tl.float32)
-        pace = tl.load(locate(decay, token, head), is_head, 0.0).to(tl.float32) + bias
-        share = tl.sigmoid(tl.load(locate(beta, token, head), is_head, 0.0).to(tl.float32))
+        query, key, value = coming[0].to(tl.float32), coming[1].to(tl.float32), coming[2].to(tl.float32)
+        pace, share = coming[3].to(tl.float32) + bias, tl.sigmoid(coming[4].to(tl.float32))
+        # The next token is on its way while this one is worked on.
+        following = first + tl.minimum(step + 1, count - 1)
+        coming = _read_token(inputs, following, head, row, column, is_head, GROUP, KEY_WIDTH, VALUE_WIDTH)
         state *= tl.exp(-rate * (tl.maximum(pace, 0.0) + tl.log(1 + tl.exp(-tl.abs(pace)))))
         state += key * (share * (value - tl.sum(key * state, 1)[:, None, :]))
         read = tl.sum(query * state, 1)[:, None, :]
@@ -155,3 +156,25 @@ def _delta_rule(
 
     tl.debug_barrier()  # the target may be the source, and several threads may read one number of it
     tl.store(pointer_to(tl.load(run + 3), tl.float32) + place, state, is_row & is_column)
+
+
+@triton.jit
+def _read_token(
+    inputs: "tuple[Heads, ...]",
+    token: tl.tensor,
+    head: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    is_head: tl.tensor,
+    GROUP: tl.constexpr,
+    KEY_WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    q, k, v, decay, beta = inputs
+    return (
+        tl.load(locate(q, token, head // GROUP) + row, is_head & (row < KEY_WIDTH), 0.0),
+        tl.load(locate(k, token, head // GROUP) + row, is_head & (row < KEY_WIDTH), 0.0),
+        tl.load(locate(v, token, head) + column, is_head & (column < VALUE_WIDTH), 0.0),
+        tl.load(locate(decay, token, head), is_head, 0.0),
+        tl.load(locate(beta, token, head), is_head, 0.0),
+    )

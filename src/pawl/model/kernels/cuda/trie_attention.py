@@ -49,7 +49,7 @@ def _tiling(card: Card, q: Tensor, is_backward: bool) -> _Tiling:
         return _Tiling(64, 32, 4, 3) if is_backward else _Tiling(128, 64, 8, 3)
     if columns <= 128:
         return _Tiling(64, 32, 4, 2) if is_backward else _Tiling(128, 64, 8, 2)
-    return _Tiling(32, 32, 8, 2) if is_backward else _Tiling(64, 32, 8, 2)
+    return _Tiling(32, 32, 8, 2) if is_backward else _Tiling(64, 32, card.warps_for_64_rows(columns), 2)
 
 
 def attend(card: Card, inputs: list[Tensor], batch: PackedBatch, scoring: Scoring) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,125 @@
+"""Each launch that real models make is compiled for real cards, which takes no driver."""
+
+import re
+import subprocess
+from array import array
+from typing import NamedTuple
+
+import pytest
+import torch
+
+triton = pytest.importorskip("triton")
+
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from pawl.model.kernels.check import Sizes
+from pawl.model.kernels.cuda.kernels import CudaKernels
+from pawl.model.kernels.operands import Gates, Norm, Rotation, Scoring
+from pawl.model.packed import PackedBatch
+from pawl.model.paged import CacheShape, Chunk, PagedBatch, Storage
+
+CPU = torch.device("cpu")
+MODELS = {
+    "qwen3-4b": Sizes(2560, 32, 8, 128, 128, Scoring(0.088), "silu"),
+    "qwen3.5-4b": Sizes(2560, 16, 4, 256, 64, Scoring(0.0625), "silu", (16, 32, 128, 128, 4)),
+    "gemma2-9b": Sizes(3584, 16, 8, 256, 256, Scoring(0.0625, 50.0, 4096), "gelu_pytorch_tanh"),
+    "phi3-mini": Sizes(3072, 32, 32, 96, 96, Scoring(0.102, window=2047), "silu"),
+    "smollm2": Sizes(576, 9, 3, 64, 64, Scoring(0.125), "silu"),
+}
+
+
+class Launch(NamedTuple):
+    kernel: JITFunction
+    grid: tuple
+    arguments: tuple
+    settings: dict
+
+    def source(self, capability):
+        """What Triton's own launcher would compile, specialised in the same way."""
+        backend = make_backend(GPUTarget("cuda", capability, 32))
+        bind = create_function_from_signature(self.kernel.signature, self.kernel.params, backend)
+        options, *rest = self.kernel._pack_args(backend, self.settings, *bind(*self.arguments, **self.settings))
+        return ASTSource(self.kernel, *rest), backend.target, vars(options)
+
+
+class Built(NamedTuple):
+    name: str
+    shared: int
+    registers: int
+    spilled: int
+    """Bytes for each thread."""
+    ptx: str
+
+
+def launches(calls, capability, *arguments):
+    found, kernels = [], CudaKernels(CPU, divmod(capability, 10))
+    kernels._card = kernels._card._replace(processors=100)
+
+    def record(kernel, *arguments, grid, warmup, **settings):
+        found.append(Launch(kernel, grid, arguments, settings))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(JITFunction, "run", record)
+        calls(kernels, *arguments)
+    return found
+
+
+def build(launch, capability):
+    compiled = triton.compile(*launch.source(capability))
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", compiled.metadata_group[f"{compiled.name}.cubin"]]
+    usage = re.search(r"REG:(\d+) STACK:(\d+)", subprocess.check_output(command, text=True))
+    return Built(compiled.name, compiled.metadata.shared, *map(int, usage.groups()), compiled.asm["ptx"])
+
+
+def projected(sizes, dtype, tokens):
+    """Queries, keys and values, as parts of one product."""
+    heads = [sizes.query_heads, sizes.key_heads, sizes.key_heads]
+    return list(torch.empty(tokens, sum(heads), sizes.head_width, dtype=dtype).split(heads, dim=1))
+
+
+def paged_batches(sizes, dtype, tokens):
+    """A graph's, and a prompt's."""
+    storage = Storage(CacheShape(2, sizes.key_heads, sizes.head_width, 2, 2**16), CPU, dtype)
+    storage.grow(1)
+    prompt = Chunk([1] * tokens, 0, array("q", (0, 0, 16)), [-1] * tokens)
+    return PagedBatch([], storage, tokens), PagedBatch([prompt], storage)
+
+
+def elementwise(kernels, sizes, dtype, tokens=48):
+    hidden, q = torch.empty(tokens, 1, sizes.width, dtype=dtype), projected(sizes, dtype, tokens)[0]
+    rotation = Rotation(*(torch.empty(tokens, sizes.rotary_width // 2, dtype=dtype) for _ in range(2)))
+    for x, turn in ((hidden, None), (q, rotation)):
+        norm = Norm(x.new_empty(x.shape[2]), 1e-6)
+        kernels.norm_backward(x, norm, turn, kernels.norm(x, norm, turn))
+    gates, x = torch.empty(tokens, 2, 4 * sizes.width, dtype=dtype).split(1, dim=1)
+    kernels.gate_backward(gates, x, sizes.activation, kernels.gate(gates, x, sizes.activation))
+    kernels.softmax_(torch.empty(tokens, 262144, dtype=dtype), Scoring(1.0, sizes.scoring.softcap), 1.0)
+
+
+def int8(kernels, sizes, dtype):
+    weight, scales = torch.empty(sizes.width, 4 * sizes.width, dtype=torch.int8), torch.empty(sizes.width)
+    for rows in (16, 64) if kernels._card.has_tensor_cores_for(dtype) else (4, 8, 16):
+        kernels.linear_int8(torch.empty(rows, weight.shape[1], dtype=dtype), weight, scales)
+
+
+def training(kernels, sizes, dtype, tokens=48):
+    inputs, batch = projected(sizes, dtype, tokens), PackedBatch([tuple(range(tokens))], CPU)
+    output, kept = kernels.attend(*inputs, batch, sizes.scoring)
+    kernels.attend_backward(inputs, output, kept, batch, sizes.scoring, output)
+
+
+def sampling(kernels, sizes, dtype, tokens=48):
+    for batch in paged_batches(sizes, dtype, tokens):
+        kernels.attend_paged(*projected(sizes, dtype, tokens), batch, tokens % 2, sizes.scoring)
+
+
+def recurrent(kernels, sizes, dtype, tokens=48):
+    key_heads, heads, width, _, taps = sizes.recurrent
+    x = torch.empty(tokens, (2 * key_heads + heads) * width, dtype=dtype)
+    gates = Gates(*x.new_empty(tokens, 2, heads).unbind(1), x.new_empty(heads), x.new_empty(heads))
+    for batch in paged_batches(sizes, dtype, tokens):
+        mixed = kernels.convolve_paged(x, x.new_empty(taps, x.shape[1]), batch, tokens % 2)
+        q, k, v = mixed.unflatten(1, (-1, width)).split([key_heads, key_heads, heads], dim=1)
+        kernels.delta_rule_paged(q, k, v, gates, batch, tokens % 2)
