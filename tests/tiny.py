@@ -42,8 +42,6 @@ FAST = {
     "phi3": {"sliding_window": 7, "resid_pdrop": 0.3},
     "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.5, "residual_multiplier": 0.7},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True, "num_key_value_heads": 4},
-}
-PLAIN = {
     "qwen3_5_text": {
         "layer_types": ["linear_attention", "full_attention"],
         "linear_key_head_dim": 8,
@@ -51,6 +49,8 @@ PLAIN = {
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 4,
     },
+}
+PLAIN = {
     "qwen2_moe": {"use_sliding_window": True, "shared_expert_intermediate_size": 16, **_MIXED, **_EXPERTS},
     "cohere": {"logit_scale": 0.5},
 }

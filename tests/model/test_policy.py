@@ -7,9 +7,9 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from pawl.config.settings import ModelConfig
 from pawl.errors import RunError
-from pawl.model import attention, blocks, tiles
+from pawl.model import architectures
 from pawl.model.adapter_files import save_adapter
-from pawl.model.frozen import FrozenLinear
+from pawl.model.kernels.plain import Kernels
 from pawl.model.lora import BASE, Lora, tensors
 from pawl.model.policy import Policy
 from tests import tiny
@@ -26,8 +26,8 @@ TURNS = [
 ]
 
 
-def assert_matches_peft(build, folder, checkpointing=False, adapter=None):
-    policy, adapter = Policy(build()), adapter or tiny.adapter(build())
+def assert_matches_peft(build, folder, checkpointing=False, adapter=None, kernels=None):
+    policy, adapter = Policy(build(), kernels), adapter or tiny.adapter(build())
     save_adapter(adapter, folder, policy.model, ModelConfig(name="tiny"))
     peft = PeftModel.from_pretrained(build(), folder, is_trainable=True).eval()
     expected = tiny.own_logprobs(peft, TURNS, temperature=0.7)
@@ -52,31 +52,38 @@ def assert_matches_peft(build, folder, checkpointing=False, adapter=None):
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_logprobs_and_gradients_match_transformers_with_peft(architecture, checkpointing, tmp_path):
     policy = assert_matches_peft(lambda: tiny.model(architecture), tmp_path, checkpointing)
-    assert policy.shares_prefixes == policy.is_fused == (architecture in tiny.FAST)
+    assert policy.shares_prefixes == (architecture in tiny.FAST)
 
 
 def test_every_architecture_on_the_fast_path_is_tested():
-    assert set(tiny.FAST) == attention.ARCHITECTURES
+    assert set(tiny.FAST) == architectures.ARCHITECTURES
 
 
-def test_the_text_decoder_of_a_vision_model_takes_the_fast_path(tmp_path):
-    assert assert_matches_peft(lambda: tiny.with_vision("gemma3"), tmp_path).shares_prefixes
+@pytest.mark.parametrize("architecture", ["gemma3", "qwen3_5"])
+def test_the_text_decoder_of_a_vision_model_takes_the_fast_path(architecture, tmp_path):
+    assert assert_matches_peft(lambda: tiny.with_vision(architecture), tmp_path).shares_prefixes
 
 
-def test_plain_kernels_give_the_same_result_as_packed_ones(tmp_path, monkeypatch):
-    monkeypatch.setattr("pawl.model.policy.can_pack", lambda device, dtype: False)
-    assert type(assert_matches_peft(tiny.model, tmp_path).head.linear) is FrozenLinear
+@pytest.mark.parametrize("architecture", tiny.FAST)
+def test_the_plain_kernels_match_too(architecture, tmp_path):
+    assert assert_matches_peft(lambda: tiny.model(architecture), tmp_path, kernels=Kernels()).fast
 
 
-@pytest.mark.parametrize("is_intel", [False, True])
-def test_each_vendor_s_backward_kernel_gives_the_same_gradient(is_intel, tmp_path, monkeypatch):
-    monkeypatch.setattr("pawl.model.frozen.is_intel", lambda: is_intel)
-    assert assert_matches_peft(lambda: tiny.model("gpt2"), tmp_path).shares_prefixes
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma3_text", "qwen3_5_text"])
+def test_weights_published_in_bfloat16_stay_so_and_still_compute_in_float32(architecture, tmp_path):
+    def published():
+        model = tiny.model(architecture)
+        for parameter in model.parameters():
+            parameter.copy_(parameter.bfloat16())
+        return model
+
+    policy = assert_matches_peft(published, tmp_path)
+    assert {projection.linear.weight.dtype for projection in policy.projections} == {torch.bfloat16}
 
 
-@pytest.fixture(scope="module")
-def windowed():
-    return Policy(tiny.model("gemma3_text")), tiny.model("gemma3_text")
+@pytest.fixture(scope="module", params=["gemma3_text", "qwen3_5_text"])
+def windowed(request):
+    return Policy(tiny.model(request.param)), tiny.model(request.param)
 
 
 tokens = st.lists(st.integers(5, 6), min_size=1, max_size=20)
@@ -88,8 +95,9 @@ def test_any_trie_gives_each_sequence_its_own_logprobs(windowed, turns):
     torch.testing.assert_close(policy.logprobs(turns, 1.0), tiny.own_logprobs(reference, turns), atol=1e-4, rtol=0)
 
 
-def test_shared_tokens_run_once():
-    policy, seen = Policy(tiny.model()), []
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
+def test_shared_tokens_run_once(architecture):
+    policy, seen = Policy(tiny.model(architecture)), []
     policy.decoder.embed_tokens.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
     policy.logprobs(TURNS[:5], 1.0)
     assert seen == [len(SYSTEM) + 2 + 7 + 1 + 2]
@@ -97,18 +105,18 @@ def test_shared_tokens_run_once():
 
 def test_checkpointing_runs_each_layer_again_instead_of_keeping_it():
     policy, adapter, runs = Policy(tiny.model()), tiny.adapter(tiny.model()), []
-    policy.decoder.layers[1].self_attn.register_forward_pre_hook(lambda *_: runs.append(1))
+    attend = policy.kernels.attend
+    policy.kernels.attend = lambda *inputs: runs.append(1) or attend(*inputs)
     for tensor in tensors(adapter):
         tensor.requires_grad_()
-    for checkpointing, expected in ((True, 2), (False, 1)):
+    for checkpointing, expected in ((True, 4), (False, 2)):
         runs.clear()
         with policy.using(adapter, checkpointing=checkpointing):
             policy.logprobs(TURNS, 1.0).sum().backward()
         assert len(runs) == expected
 
 
-def test_switching_adapters_never_changes_the_base(monkeypatch):
-    monkeypatch.setattr("pawl.model.policy.can_pack", lambda device, dtype: False)  # to be able to read the weights
+def test_switching_adapters_never_changes_the_base():
     policy = Policy(tiny.model())
     before = policy.logprobs(TURNS[:1], 1.0)
     for seed in range(100):
@@ -119,18 +127,13 @@ def test_switching_adapters_never_changes_the_base(monkeypatch):
     assert all(weight.equal(policy.model.state_dict()[name]) for name, weight in tiny.model().state_dict().items())
 
 
-def test_a_fast_path_that_disagrees_with_the_model_gives_way_to_the_plain_one(monkeypatch):
-    monkeypatch.setattr(attention, "_fused", lambda scale, queries, *_: queries)
-    policy = Policy(tiny.model())
+@pytest.mark.parametrize("fault", [lambda q, k, v, batch, scoring: (q.contiguous(), q), lambda: None])
+@pytest.mark.parametrize("architecture", ["qwen2", "gpt2"])
+def test_a_fast_path_that_disagrees_or_fails_gives_way_to_the_plain_one(architecture, fault, tmp_path):
+    kernels = Kernels()
+    kernels.attend = fault
+    policy = assert_matches_peft(lambda: tiny.model(architecture), tmp_path, kernels=kernels)
     assert "did not match" in policy.why_plain
-    torch.testing.assert_close(policy.logprobs(TURNS, 1.0), tiny.own_logprobs(tiny.model(), TURNS), atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize("fault", [lambda cos, sin, heads: (cos[0, :, None], sin[0, :, None]), lambda: None])
-def test_fused_blocks_that_disagree_or_fail_give_way_to_the_model_s_own(fault, monkeypatch, tmp_path, caplog):
-    monkeypatch.setattr(blocks, "_rotation", fault)
-    policy = assert_matches_peft(lambda: tiny.model("qwen2"), tmp_path)
-    assert policy.shares_prefixes and not policy.is_fused and "fused blocks" in caplog.text
 
 
 def test_layers_that_share_a_product_may_have_different_adapters_or_none(tmp_path):
@@ -140,12 +143,7 @@ def test_layers_that_share_a_product_may_have_different_adapters_or_none(tmp_pat
         for path, lora in tiny.adapter(tiny.model()).items()
         if (name := path.rpartition(".")[2]) in alphas
     }
-    assert assert_matches_peft(tiny.model, tmp_path, adapter=adapter).is_fused
-
-
-def test_the_tiles_of_a_gpu_give_the_same_result(tmp_path, monkeypatch):
-    monkeypatch.setattr("pawl.model.layout.CPU", tiles.GPU)
-    assert assert_matches_peft(lambda: tiny.model("gemma3_text"), tmp_path).is_fused
+    assert assert_matches_peft(tiny.model, tmp_path, adapter=adapter).fast
 
 
 def test_in_sixteen_bits_the_gradient_is_as_close_to_the_true_one_as_that_of_transformers():
@@ -157,7 +155,7 @@ def test_in_sixteen_bits_the_gradient_is_as_close_to_the_true_one_as_that_of_tra
 
     true, fast = gradient(torch.float32), gradient(torch.bfloat16)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attention, "ARCHITECTURES", ())
+        patch.setattr(architectures, "ARCHITECTURES", ())
         plain = gradient(torch.bfloat16)
     assert 0 < (fast - true).norm() < 1.5 * (plain - true).norm()
 

@@ -9,7 +9,6 @@ from pawl.config.settings import ModelConfig
 from pawl.errors import InputError
 from pawl.model import quantized
 from pawl.model.adapter_files import save_adapter
-from pawl.model.frozen import FrozenLinear
 from pawl.model.loading import load_model, load_skeleton
 from pawl.model.lora import tensors
 from pawl.model.policy import Policy
@@ -66,7 +65,6 @@ def test_logprobs_and_gradients_match_peft_over_the_same_quantised_base(architec
     assert_matches_peft(policy, by_bitsandbytes(folder, bits), tiny.model(architecture), tmp_path)
     assert policy.is_quantized
     assert policy.shares_prefixes == (architecture in tiny.FAST)
-    assert type(policy.head.linear) is FrozenLinear
 
 
 @pytest.mark.parametrize("bits", ["4bit", "8bit"])

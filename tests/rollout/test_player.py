@@ -20,7 +20,7 @@ from pawl.model.renderer import Renderer
 from pawl.rollout.player import Player
 from pawl.rollout.prompter import Prompter
 from pawl.sampling.builtin import BuiltinSampler
-from pawl.sampling.engine import Limits
+from pawl.sampling.scheduler import Limits
 from pawl.threads import Worker
 from tests import tiny
 from tests.playing import FORGETFUL, play, prompter, row

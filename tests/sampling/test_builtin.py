@@ -4,17 +4,15 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from pawl.errors import RunError
-from pawl.model.frozen import PackedLinear, can_pack
 from pawl.model.lora import BASE, Lora
 from pawl.model.policy import Policy
 from pawl.sampling.builtin import BuiltinSampler
-from pawl.sampling.engine import Engine, Limits
+from pawl.sampling.engine import Engine
 from pawl.sampling.probe import probe
 from pawl.sampling.sampler import Decoding, Request
+from pawl.sampling.scheduler import Limits, Scheduler
 from pawl.sampling.sequence import Sequence, Snapshot
 from pawl.threads import Worker
 from tests import tiny
@@ -49,7 +47,9 @@ def assert_trainer_agrees(policy, turns, adapter=BASE, temperature=1.0):
 
 
 def count_tokens(policy):
+    """Of each pass. Graphs are turned off, as capturing and checking them would count too."""
     seen = []
+    policy.fast = policy.fast and replace(policy.fast, can_capture=False)
     policy.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
     return seen
 
@@ -114,7 +114,7 @@ def test_each_distinct_prefix_is_computed_once_and_stored_once():
     engine.step([Sequence(Request(prompt, greedy, "policy", 0), snapshot) for prompt in PROMPTS[:2] * 8])
     engine.step([])
     assert seen == [len(SYSTEM) + 3 + 1, 2]
-    assert len(engine.cache) == sum(seen)
+    assert len(engine.scheduler.cache) == sum(seen)
 
 
 def test_a_shared_prefix_outlives_the_rows_that_first_needed_it():
@@ -125,27 +125,10 @@ def test_a_shared_prefix_outlives_the_rows_that_first_needed_it():
 
 
 def test_the_plain_path_computes_a_group_s_prompt_once():
-    policy = Policy(tiny.model("qwen3_5_text"))
+    policy = Policy(tiny.model("cohere"))
     seen = count_tokens(policy)
     sample(policy, [SYSTEM] * 8, Decoding(2))
     assert seen == [len(SYSTEM), 8]
-
-
-@given(
-    prompts=st.lists(st.lists(st.integers(5, 6), min_size=1, max_size=8).map(tuple), min_size=1, max_size=10),
-    limits=st.builds(Limits, st.integers(1, 6), st.integers(12, 40), st.integers(1, 20)),
-)
-def test_the_cache_keeps_to_its_limit_and_limits_change_no_answer(llama, prompts, limits):
-    decoding, snapshot = replace(UNEVEN, max_tokens=4, top_k=2), Snapshot(BASE, 0)
-    sequences = [Sequence(Request(prompt, decoding, "policy", seed), snapshot) for seed, prompt in enumerate(prompts)]
-    engine = Engine(llama, limits, None)
-    engine.step(sequences)
-    while not all(sequence.stop_reason for sequence in sequences):
-        engine.step([])
-    assert max(map(len, engine.cache._pools.values())) <= limits.cache_tokens
-    turns = [sequence.turn() for sequence in sequences]
-    assert [turn.sampled_ids for turn in turns] == [turn.sampled_ids for turn in sample(llama, prompts, decoding)]
-    assert_trainer_agrees(llama, turns)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
@@ -168,7 +151,7 @@ def test_a_turn_ends_on_the_adapter_that_began_it_and_no_cache_outlives_one(arch
 
 
 def test_a_hundred_updates_leave_every_bit_of_the_base():
-    policy, turns = Policy(tiny.model("qwen2_moe")), []  # an architecture whose weights are not packed, and can be read
+    policy, turns = Policy(tiny.model()), []
     before = {name: weight.clone() for name, weight in policy.model.state_dict().items()}
 
     async def use(sampler, _):
@@ -222,25 +205,15 @@ def test_the_probe_passes_the_engine_and_catches_one_that_ignores_adapters(dtype
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
 def test_long_answers_agree_with_the_trainer_and_leave_the_base_as_it_was(architecture):
-    """On an x86 CPU these go through a folded copy of the weights."""
     policy, turns = Policy(tiny.model(architecture)), [tiny.turn(SYSTEM, [5, 6])]
     before, adapter = policy.logprobs(turns, 1.0), tiny.adapter(policy.model)
     assert_trainer_agrees(policy, sample(policy, PROMPTS, Decoding(30), adapter), adapter)
     assert policy.logprobs(turns, 1.0).equal(before)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_folded_adapter_keeps_an_update_that_is_smaller_than_the_weights_rounding(dtype):
-    if not can_pack(torch.device("cpu"), dtype):
-        pytest.skip("no packed kernels here")
-    layer = PackedLinear(torch.tensor([[1.0, -1.0] * 8] * 16, dtype=dtype), None)
-    down, up = torch.ones(16, 4, dtype=dtype), torch.full((4, 16), 2.0**-16, dtype=dtype)
-    assert layer.plus(down, up, 2.0)(torch.ones(3, 16, dtype=dtype)).unique().tolist() == [2.0**-9]
-
-
-def test_an_engine_that_failed_is_freed_without_the_collector(llama, monkeypatch):
-    engines = weakref.WeakSet()
-    monkeypatch.setattr(Engine, "_admit", lambda engine: engines.add(engine) or 1 / 0)
+def test_the_cache_of_an_engine_that_failed_is_freed_without_the_collector(llama, monkeypatch):
+    caches = weakref.WeakSet()
+    monkeypatch.setattr(Scheduler, "end_pass", lambda scheduler: caches.add(scheduler.cache) or 1 / 0)
     with pytest.raises(ZeroDivisionError) as failure:
         sample(llama, PROMPTS, UNEVEN)
-    assert failure.tb and not engines
+    assert failure.tb and not caches

@@ -18,7 +18,7 @@ from pawl.model.renderer import Renderer
 from pawl.model.sizing import Footprint
 from pawl.rollout.prompter import Prompter
 from pawl.runs.saved_model import find_model
-from pawl.sampling.engine import Limits
+from pawl.sampling.scheduler import Limits
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +74,7 @@ class Blueprint:
             batch_size=footprint.max_batch_size if batch == "auto" else batch,
             cache_tokens=footprint.cache_tokens if cache == "auto" else cache,
             prefill_tokens=footprint.token_budget,
+            is_measured=cache == "auto" and self.device.type == "cuda",
         )
 
 

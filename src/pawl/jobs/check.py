@@ -19,8 +19,8 @@ from pawl.jobs.train import prepare
 from pawl.learn.backprop import is_checkpointed
 from pawl.learn.learner import token_budget
 from pawl.model import hardware
+from pawl.model.architectures import is_tested
 from pawl.model.lora import Adapter, highest_rank, tensors
-from pawl.model.policy import is_tested
 from pawl.model.sizing import Footprint
 from pawl.verdict.power import smallest_detectable_gain
 
@@ -164,5 +164,7 @@ def _peak_memory(job: Job, footprint: Footprint, parameters: int, prompt: int) -
     group = sampling.num_generations * episode - (sampling.num_generations - 1) * prompt * shares_prefixes
     batch = train.prompts_per_step * group
     packed = max(episode, min(token_budget(train, footprint, prompt * shares_prefixes), batch))
-    cached = min(batch, job.blueprint.limits(footprint).cache_tokens)
+    states = train.prompts_per_step * (sampling.num_generations + 1) * footprint.cache_per_sequence
+    capacity = job.blueprint.limits(footprint).cache_tokens * footprint.cache_per_token
+    cached = min(batch * footprint.cache_per_token + states, capacity)
     return footprint.peak(parameters, cached, packed, is_checkpointed(train, footprint, packed))

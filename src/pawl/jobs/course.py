@@ -81,7 +81,11 @@ def begin_run(
         reason=None,
         started=earlier.get("started", now()),
         versions={"pawl": __version__, "python": platform.python_version(), **libraries},
-        hardware={"device": hardware.describe(policy.device), "dtype": hardware.dtype_name(policy.dtype)},
+        hardware={
+            "device": hardware.describe(policy.device),
+            "dtype": hardware.dtype_name(policy.dtype),
+            "kernels": policy.kernels.name,
+        },
         model={"name": base.name, "revision": base.revision, "path": "fast" if policy.shares_prefixes else "plain"},
         data=hashes,
         start=began_from,

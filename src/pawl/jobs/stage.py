@@ -104,7 +104,7 @@ def load_policy(blueprint: Blueprint, is_sharded: bool = False) -> Policy:
         blueprint.settings.name,
         " over ".join(filter(None, [hardware.dtype_name(policy.dtype), blueprint.base.quantize])),
         hardware.describe(policy.device),
-        "fast path" if policy.shares_prefixes else f"plain path, because {policy.why_plain}",
+        f"fast path, with {policy.kernels.name} kernels" if policy.fast else f"plain path, because {policy.why_plain}",
     )
     return policy
 

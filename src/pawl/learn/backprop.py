@@ -95,6 +95,8 @@ class LocalBackprop:
         self._lesson, self._is_first_pass = lesson, True
         budget = min(lesson.token_budget, self._most_tokens)
         self._parts = [_Part(one) for one in pack(lesson.examples, budget, self._policy.shares_prefixes)]
+        if lesson.min_packs and self._policy.device.type == "cuda":  # a sharded pass cannot be tried again
+            self._policy.free_caches()
         if self._config.lora.dropout:
             torch.manual_seed(lesson.seed)
 
@@ -119,6 +121,8 @@ class LocalBackprop:
         """Whether there was anything left to try. What helps is kept for the rest of the run."""
         if self._lesson.min_packs:  # the other processes are waiting inside this very pack
             return False
+        if self._policy.free_caches():
+            return True
         if len(too_large.examples) > 1:
             self._most_tokens, shares_prefixes = too_large.tokens * 2 // 3, self._policy.shares_prefixes
             self._parts = [new for part in self._parts for new in part.split(self._most_tokens, shares_prefixes)]

@@ -69,6 +69,11 @@ def total_memory(device: torch.device) -> int:
     return min(psutil.virtual_memory().total, int(limit)) if limit.isdigit() else psutil.virtual_memory().total
 
 
+def free_memory(device: torch.device) -> int:
+    """Of a CUDA device, with what PyTorch holds and does not use."""
+    return total_memory(device) - torch.cuda.memory_allocated(device)
+
+
 def peak_memory(device: torch.device) -> int:
     """In bytes, since the process began. MPS keeps no peak, so there it is what the driver holds now."""
     if device.type == "cuda":
@@ -84,12 +89,6 @@ def peak_memory(device: torch.device) -> int:
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(error)
-
-
-@cache
-def is_intel() -> bool:
-    cpu_info = Path("/proc/cpuinfo")
-    return "GenuineIntel" in (cpu_info.read_text() if cpu_info.exists() else platform.processor())
 
 
 @cache

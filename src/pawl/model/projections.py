@@ -4,91 +4,125 @@ Layers that read the same input, such as those for queries, keys and values, are
 and one pair of LoRA's small ones. They also share the mask of LoRA's dropout.
 """
 
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import dropout
-from transformers.pytorch_utils import Conv1D
+from torch import Tensor
+from torch.nn.functional import dropout, pad
 
-from pawl.model.frozen import FrozenLinear, PackedLinear
+from pawl.model.kernels.autograd import Step
+from pawl.model.kernels.operands import Update
+from pawl.model.kernels.plain import Kernels
+from pawl.model.linear import Linear
 from pawl.model.lora import Adapter, shape_of
 
-Layer = Callable[[Tensor], Tensor]
+_RANK_MULTIPLE = 16
+
+
+class Factors(NamedTuple):
+    """A projection's share of an adapter. It adds `x @ down.T @ up.T`."""
+
+    down: Tensor
+    """[rank, inputs]"""
+    up: Tensor
+    """[outputs, rank]"""
 
 
 class Projection:
-    def __init__(self, layers: Mapping[str, Any], kind: type[FrozenLinear] | None) -> None:
-        """`layers`, by path, keep their class and their parameters' names. Without a `kind`, also their products."""
+    def __init__(self, layers: Mapping[str, Any]) -> None:
         self._widths = {path: shape_of(layer)[0] for path, layer in layers.items()}
-        self.base: Layer
-        if kind and all(type(layer) in (nn.Linear, Conv1D) for layer in layers.values()):
-            self.base = kind.replacing(list(layers.values()))
-        else:
-            forwards = [layer.forward for layer in layers.values()]
-            self.base = forwards[0] if len(forwards) == 1 else partial(_side_by_side, forwards)
-        self.current = self.base
-        for index, layer in enumerate(layers.values()):
-            layer.forward = self if len(layers) == 1 else partial(self._part, index)
+        self.factors: Factors | None = None
+        self.dropout = 0.0
+
+    def factors_of(self, adapter: Adapter, dtype: torch.dtype) -> Factors | None:
+        """Gradients flow back from them to `adapter`."""
+        if not (loras := {path: adapter[path] for path in self._widths if path in adapter}):
+            return None
+        down = torch.cat([lora.down for lora in loras.values()])
+        ups = {path: lora.up * lora.scale for path, lora in loras.items()}
+        up = torch.block_diag(*(ups.get(path, down.new_zeros(width, 0)) for path, width in self._widths.items()))
+        if padding := -len(down) % _RANK_MULTIPLE:
+            down, up = pad(down, (0, 0, 0, padding)), pad(up, (0, padding))
+        return Factors(down.to(dtype), up.to(dtype))
+
+    def _kept(self, x: Tensor) -> Tensor:
+        """Dropout's mask, with its scale. Checkpointing needs it twice, and does not restore the generator of MPS."""
+        return dropout(torch.ones(x.shape, device="cpu" if x.is_mps else x.device, dtype=x.dtype), self.dropout).to(x)
+
+
+@contextmanager
+def applying(projections: Sequence[Projection], factors: Iterable[Factors | None], rate: float = 0.0) -> Iterator[None]:
+    """`rate` is that of LoRA's dropout."""
+    for projection, own in zip(projections, factors, strict=True):
+        projection.factors, projection.dropout = own, rate
+    try:
+        yield
+    finally:
+        for projection in projections:
+            projection.factors = None
+
+
+class PlainProjection(Projection):
+    """On the plain path: LoRA around a layer's own `forward`, whatever that does."""
+
+    def __init__(self, path: str, layer: Any) -> None:
+        super().__init__({path: layer})
+        self._base, layer.forward = layer.forward, self
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.current(x)
-
-    def under(self, adapter: Adapter, dtype: torch.dtype, dropout: float, fold: bool) -> Layer:
-        """Gradients flow back from the result to `adapter`, unless it is folded into a copy of the weight."""
-        if not (loras := {path: adapter[path] for path in self._widths if path in adapter}):
-            return self.base
-        first = next(iter(loras.values()))
-        down, up = first.down, first.up.T
-        if len(self._widths) > 1:
-            ups = {path: lora.up.T * (lora.scale / first.scale) for path, lora in loras.items()}
-            down = torch.cat([lora.down for lora in loras.values()])
-            up = torch.block_diag(*(ups.get(path, up.new_zeros(0, width)) for path, width in self._widths.items()))
-        update = down.to(dtype).T, up.to(dtype).contiguous(), first.scale
-        if fold and isinstance(self.base, PackedLinear):
-            return self.base.plus(*update)
-        return partial(_adapted, self.base, *update, dropout)
-
-    def _part(self, index: int, x: Tensor) -> Tensor:
-        return self(x).split(list(self._widths.values()), dim=-1)[index]
+        if self.factors is None:
+            return self._base(x)
+        down, up = (factor.to(x.dtype) for factor in self.factors)  # some architectures widen an input
+        rows = x.reshape(-1, x.shape[-1])
+        low = (rows * self._kept(rows) if self.dropout else rows) @ down.T
+        return self._base(rows).addmm_(low, up.T).view(*x.shape[:-1], -1)
 
 
-class Adapted:
-    """An adapter, made ready for a model's projections. Inside a `with` block they apply it."""
+class FusedProjection(Projection):
+    """On the fast path. A norm or a gate `before` it is run again in the backward pass, so its result is not kept."""
 
-    def __init__(
-        self,
-        projections: Iterable[Projection],
-        adapter: Adapter,
-        dtype: torch.dtype,
-        dropout: float = 0.0,
-        fold: bool = False,
-    ) -> None:
-        self._layers = [(projection, projection.under(adapter, dtype, dropout, fold)) for projection in projections]
+    def __init__(self, layers: Mapping[str, Any], linear: Linear, kernels: Kernels, before: Step | None) -> None:
+        super().__init__(layers)
+        self.linear, self._kernels, self._before = linear, kernels, before
 
-    def __enter__(self) -> None:
-        for projection, layer in self._layers:
-            projection.current = layer
+    def __call__(self, x: Tensor) -> Tensor:
+        """[tokens, inputs] to [tokens, outputs]."""
+        down, up = self.factors or (None, None)
+        if torch.is_grad_enabled() and (x.requires_grad or (up is not None and up.requires_grad)):
+            return _Project.apply(self, x, down, up)
+        return self.forward(x, down, up)[0]
 
-    def __exit__(self, *_: object) -> None:
-        for projection, _layer in self._layers:
-            projection.current = projection.base
+    def forward(self, x: Tensor, down: Tensor | None, up: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The result, LoRA's low-rank activations, and dropout's mask."""
+        inputs = self._before.forward(x) if self._before else x
+        if down is None or up is None:
+            return self.linear.forward(inputs), None, None
+        kept = self._kept(inputs) if self.dropout else None
+        low = self._kernels.linear(inputs if kept is None else inputs * kept, down)
+        return self.linear.forward(inputs, Update(low, up)), low, kept
+
+    def backward(self, saved: Sequence[Any], outer: Tensor, needs_input: bool) -> tuple[Tensor | None, ...]:
+        """The gradients of `x`, `down` and `up`."""
+        (x, down, up, low, kept), matmul = saved, self._kernels.matmul
+        to_x, to_down, to_up = self.linear.backward(outer) if needs_input else None, None, None
+        if down is not None:
+            inputs, to_low = self._before.forward(x) if self._before else x, matmul(outer, up)
+            to_down, to_up = matmul(to_low.T, inputs if kept is None else inputs * kept), matmul(low.T, outer).T
+            if to_x is not None:
+                to_x = matmul(to_low, down, into=to_x) if kept is None else to_x.addcmul_(matmul(to_low, down), kept)
+        return self._before.backward(x, to_x) if self._before and to_x is not None else to_x, to_down, to_up
 
 
-def _adapted(base: Layer, down: Tensor, up: Tensor, scale: float, rate: float, x: Tensor) -> Tensor:
-    if x.dtype != down.dtype:  # some architectures widen an input
-        down, up = down.to(x.dtype), up.to(x.dtype)
-    rows = x.reshape(-1, x.shape[-1])
-    low_rank = (_dropped(rows, rate) if rate else rows).mm(down)
-    return base(rows).addmm_(low_rank, up, alpha=scale).view(*x.shape[:-1], -1)
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, projection: FusedProjection, x: Tensor, down: Tensor | None, up: Tensor | None) -> Tensor:
+        output, low, kept = projection.forward(x, down, up)
+        context.projection = projection
+        context.save_for_backward(x, down, up, low, kept)
+        return output
 
-
-def _dropped(rows: Tensor, rate: float) -> Tensor:
-    """Gradient checkpointing needs the same mask twice, and restores the CPU's generator but not that of MPS."""
-    return rows * dropout(torch.ones(rows.shape), rate).to(rows) if rows.is_mps else dropout(rows, rate)
-
-
-def _side_by_side(layers: list[Layer], x: Tensor) -> Tensor:
-    return torch.cat([layer(x) for layer in layers], dim=-1)
+    @staticmethod
+    def backward(context: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *context.projection.backward(context.saved_tensors, outer, context.needs_input_grad[1])

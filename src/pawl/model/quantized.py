@@ -12,13 +12,14 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from pawl.errors import InputError
-from pawl.model.frozen import Product
+from pawl.model.kernels.autograd import paired
+from pawl.model.kernels.operands import Update
+from pawl.model.kernels.plain import Kernels
 
 Bits = Literal["4bit", "8bit"]
 
@@ -55,7 +56,7 @@ def quantized_layers(model: Any) -> dict[str, Any]:
     if not bits_of(model.config):
         return {}
     if model.device.type != "meta":
-        return {path: layer for path, layer in model.named_modules() if hasattr(layer, "source_cls")}
+        return {path: layer for path, layer in model.named_modules() if is_quantized(layer)}
     skipped, head = _scheme(model.config).get("llm_int8_skip_modules"), model.get_output_embeddings()
     return {
         path: layer
@@ -72,36 +73,47 @@ def cast_the_rest(model: Any, dtype: torch.dtype) -> None:
             parameter.data = parameter.data.to(dtype)
 
 
-class QuantizedLinear:
-    """A `forward` for a `bitsandbytes` layer. The backward pass dequantises again, so no wide weight is kept."""
+def is_quantized(layer: Any) -> bool:
+    return hasattr(layer, "source_cls")
 
-    def __init__(self, layer: Any, dtype: torch.dtype) -> None:
+
+class QuantizedLinear:
+    """A `bitsandbytes` layer's product. The backward pass dequantises again, so no wide weight is kept."""
+
+    def __init__(self, layer: Any, dtype: torch.dtype, kernels: Kernels) -> None:
         import bitsandbytes
 
         self._library: Any = bitsandbytes
-        self._layer, self._dtype = layer, dtype
+        self._layer, self._dtype, self._kernels = layer, dtype, kernels
         self._state = getattr(layer.weight, "quant_state", None)
-        if self._state is not None:
+        if self._state is None:
+            self._scales = layer.weight.SCB.float() / 127
+        else:
             self._state.dtype = dtype  # a published model names the one that it was quantised from
 
     def __call__(self, x: Tensor) -> Tensor:
-        return Product.apply(x, self) if x.requires_grad else self.forward(x)
+        """As the layer's own `forward`."""
+        output = paired(self.forward, lambda _, outer: [self.backward(outer)], x.reshape(-1, x.shape[-1]))
+        return output.unflatten(0, x.shape[:-1])
 
-    def forward(self, x: Tensor) -> Tensor:
-        weight, bias = self._layer.weight, self._layer.bias
-        if self._state is not None:  # on a GPU this has a fused kernel for the few rows of a decoding step
-            return self._library.matmul_4bit(x, weight.data.t(), self._state, bias=bias)
-        return linear(x, self.weight().to(x.dtype), bias)
+    def forward(self, x: Tensor, update: Update | None = None) -> Tensor:
+        weight, bias = self._layer.weight.data, self._layer.bias
+        if self._state is not None:  # on a GPU both have a fused kernel for the few rows of a decoding step
+            output = self._library.matmul_4bit(x, weight.t(), self._state, bias=bias)
+        else:
+            output = self._kernels.linear_int8(x, weight, self._scales)
+            if bias is not None:
+                output += bias
+        return output if update is None else output.addmm_(update.low, update.up.T)
 
-    def transposed(self, gradient: Tensor) -> Tensor:
-        return gradient @ self.weight().to(gradient.dtype)
+    def backward(self, outer: Tensor) -> Tensor:
+        return outer @ self.weight().to(outer.dtype)
 
     def weight(self) -> Tensor:
         """[outputs, inputs]."""
-        weight, functional = self._layer.weight, self._library.functional
         if self._state is not None:
-            return functional.dequantize_4bit(weight.data, self._state)
-        return functional.int8_vectorwise_dequant(weight.data, weight.SCB).to(self._dtype)
+            return self._library.functional.dequantize_4bit(self._layer.weight.data, self._state)
+        return self._kernels.dequantize_int8(self._layer.weight.data, self._scales, self._dtype)
 
 
 def take_over(model: Any) -> None:
@@ -110,7 +122,7 @@ def take_over(model: Any) -> None:
         if layer is model.get_output_embeddings():  # the head reads single rows of its weight
             model.set_submodule(path, _widened(layer, model.dtype))
         else:
-            layer.forward = QuantizedLinear(layer, model.dtype)
+            layer.forward = QuantizedLinear(layer, model.dtype, Kernels())
 
 
 def dequantize(model: Any) -> None:
@@ -123,7 +135,7 @@ def dequantize(model: Any) -> None:
 
 
 def _widened(layer: Any, dtype: torch.dtype) -> nn.Module:
-    weight, is_transposed = QuantizedLinear(layer, dtype).weight(), layer.source_cls is Conv1D
+    weight, is_transposed = QuantizedLinear(layer, dtype, Kernels()).weight(), layer.source_cls is Conv1D
     with torch.device("meta"):
         plain: Any = Conv1D(*weight.shape) if is_transposed else nn.Linear(*weight.T.shape)
     plain.weight = nn.Parameter(weight.T.contiguous() if is_transposed else weight, requires_grad=False)

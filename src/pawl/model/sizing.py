@@ -7,14 +7,12 @@ from typing import Any
 import torch
 
 from pawl.model import hardware
-from pawl.model.blocks import first_layers
-from pawl.model.head import chunk_logits
+from pawl.model.architectures import cache_shape, is_tested
+from pawl.model.logprobs import chunk_logits
 from pawl.model.lora import shape_of
 from pawl.model.quantized import BYTES_PER_WEIGHT, bits_of, quantized_layers
 from pawl.model.targets import linear_layers
 
-STRIDE_SHARE = 1.5
-"""While decoding, a copy of the keys in use may take this many times the cache's size."""
 _LIBRARIES = 500 * 2**20
 _CPU_KERNELS = 128 * 2**20
 
@@ -27,6 +25,8 @@ class Footprint:
     memory: int
     weights: int
     cache_per_token: int
+    cache_per_sequence: int
+    """A hybrid model's recurrent state."""
     activations_per_token: int
     """What the backward pass needs, over all layers."""
     checkpointed_per_token: int
@@ -36,45 +36,34 @@ class Footprint:
     def of(cls, model: Any, device: torch.device, dtype: torch.dtype) -> "Footprint":
         """`model` may be a skeleton."""
         config, size, memory = model.config.get_text_config(), dtype.itemsize, hardware.total_memory(device)
-        layers, width = config.num_hidden_layers, config.hidden_size
-        heads = getattr(config, "num_attention_heads", 1)
-        kv_width = (getattr(config, "num_key_value_heads", 0) or heads) * (
-            getattr(config, "head_dim", 0) or width // heads
-        )
-        # A fused layer keeps about one tensor for each side of each product, and any other a quarter more.
-        is_lean = getattr(config, "hidden_act", None) == "silu" and any(map(first_layers, model.modules()))
+        layers, width, cache = config.num_hidden_layers, config.hidden_size, cache_shape(config)
         sides = sum(sum(shape_of(layer)) for layer in linear_layers(model).values())
         experts = sum(sum(p.shape[1:]) for name, p in model.named_parameters() if "experts" in name and p.ndim == 3)
         sides += experts * (getattr(config, "num_experts_per_tok", 0) or 0)
-        activations = int((1 if is_lean else 1.25) * size * sides)
+        # What is kept goes with the widths of the products' two sides. The fast path computes part of it again.
+        activations = int((0.8 if is_tested(model) and not cache.recurrent_layers else 1.25) * size * sides)
         narrow = {layer.weight: math.prod(shape_of(layer)) for layer in quantized_layers(model).values()}
         weights = size * sum(_held_here(p).numel() for p in model.parameters() if p not in narrow)
         if bits := bits_of(model.config):  # the layer that is running is also there in full
             weights += int(BYTES_PER_WEIGHT[bits] * sum(narrow.values())) + size * max(narrow.values(), default=0)
-        elif device.type == "cpu":  # the head is kept both packed and plain
-            weights += size * model.get_output_embeddings().weight.numel()
         return cls(
             on_cpu=device.type == "cpu",
             memory=memory,
             weights=weights,
-            cache_per_token=2 * layers * kv_width * size,
+            cache_per_token=cache.bytes_per_token(dtype),
+            cache_per_sequence=cache.bytes_per_state,
             activations_per_token=activations,
             checkpointed_per_token=layers * width * size + 2 * activations // layers,
         )
 
     @property
     def head(self) -> int:
-        return 3 * 4 * chunk_logits(self.on_cpu)
+        return 6 * chunk_logits(self.on_cpu)
 
     @property
     def room(self) -> int:
         """What sampling and training may each use in their turn. The rest is for adapters and fragmentation."""
         return max(0, int(0.6 * (self.memory - self.weights - _LIBRARIES - self.head)))
-
-    @property
-    def can_fold(self) -> bool:
-        """Whether decoding may use a second copy of the weights."""
-        return self.on_cpu and 4 * self.weights < self.room
 
     @property
     def token_budget(self) -> int:
@@ -88,16 +77,16 @@ class Footprint:
 
     @property
     def cache_tokens(self) -> int:
-        return self.room // 2 // self.cache_per_token  # the other half is for the copy
+        """Half the room, as the trainer may run while answers are cached. On CUDA the fast path measures instead."""
+        return self.room // 2 // max(1, self.cache_per_token)
 
     def needs_checkpointing(self, tokens: int) -> bool:
         return tokens * self.activations_per_token > self.room
 
-    def peak(self, adapter_size: int, cached_tokens: int, packed_tokens: int, checkpointing: bool) -> int:
+    def peak(self, adapter_size: int, cached_bytes: int, packed_tokens: int, checkpointing: bool) -> int:
         """An adapter's numbers are each held five times: weight, gradient, AdamW's two moments, the sampler's copy."""
         per_token = self.checkpointed_per_token if checkpointing else self.activations_per_token
-        sampling = 2 * cached_tokens * self.cache_per_token + self.can_fold * self.weights
-        work = max(sampling, packed_tokens * per_token + self.head)
+        work = max(cached_bytes, packed_tokens * per_token + self.head)
         return _LIBRARIES + self.on_cpu * _CPU_KERNELS + self.weights + 5 * 4 * adapter_size + work
 
 

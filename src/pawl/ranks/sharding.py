@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -22,7 +23,13 @@ def shard(model: Any, device: torch.device) -> None:
     if not layers:
         raise InputError("This model's layers cannot be told apart, so it cannot be sharded.", "train.shard_base")
     for layer in layers:
-        fully_shard(layer, mesh=mesh)
+        fully_shard(layer, mesh=mesh, ignored_params=_small_parameters(layer))
     model.to(device)
     whole = {parameter for parameter in decoder.parameters() if not hasattr(parameter, "device_mesh")}
     fully_shard(decoder, mesh=mesh, ignored_params=whole)  # as the root, which fetches the next layer ahead of time
+
+
+def _small_parameters(layer: nn.Module) -> set[nn.Parameter]:
+    """Norms, biases and convolutions stay whole, so that the fast path can read them once."""
+    taps = {module.weight for module in layer.modules() if isinstance(module, nn.Conv1d)}
+    return {parameter for parameter in layer.parameters() if parameter.ndim == 1 or parameter in taps}

@@ -7,8 +7,10 @@ from collections.abc import Callable, Hashable
 from pawl.episode import Turn
 from pawl.model.lora import Adapter, copy_adapter
 from pawl.model.policy import Policy
-from pawl.sampling.engine import Engine, Limits
+from pawl.sampling.engine import Engine
+from pawl.sampling.plain_engine import PlainEngine
 from pawl.sampling.sampler import Request
+from pawl.sampling.scheduler import Limits
 from pawl.sampling.sequence import Sequence, Snapshot
 from pawl.threads import Worker
 
@@ -23,15 +25,14 @@ class BuiltinSampler:
         self, policy: Policy, worker: Worker, limits: Limits, decode: Callable[[list[int]], str], serving: bool = False
     ) -> None:
         """When `serving`, requests trickle in, and there is no trainer to leave the cache's memory to."""
-        self._policy, self._worker, self._limits, self._decode = policy, worker, limits, decode
-        self._serving = serving
+        self._policy, self._worker, self._limits, self._serving = policy, worker, limits, serving
+        self._engine = (Engine if policy.fast else PlainEngine)(policy, limits, decode)
         self._watchers: dict[Sequence, Callable[[], None]] = {}
         self._slots: dict[str, Snapshot] = {}
         self._arrivals: list[Sequence] = []
         self._pending: dict[Sequence, asyncio.Future[Turn]] = {}
         self._conversations: set[Hashable] = set()
         self._forgotten: list[Hashable] = []
-        self._engine: Engine | None = None
         self._driver: asyncio.Task[None] | None = None
 
     async def sample(self, request: Request) -> Turn:
@@ -68,7 +69,6 @@ class BuiltinSampler:
 
     async def _drive(self) -> None:
         try:
-            self._engine = self._engine or Engine(self._policy, self._limits, self._decode)
             arrived = 0
             while self._serving and arrived < (arrived := len(self._arrivals)) < self._limits.batch_size:
                 await asyncio.sleep(_ARRIVAL_GAP)  # on the plain path, latecomers would wait for the whole batch
@@ -80,7 +80,7 @@ class BuiltinSampler:
                 for watch in self._watchers.values():
                     watch()
         except Exception as error:
-            self._engine = None
+            self._engine.rest()
             traceback.clear_frames(error.__traceback__)  # which would keep the whole cache alive
             for turn in self._pending.values():
                 if not turn.done():
@@ -90,7 +90,7 @@ class BuiltinSampler:
             self._rest()
 
     def _rest(self) -> None:
-        """The engine lives only while there is work, which leaves its cache's memory to the trainer in between."""
+        """The cache lives only while there is work, which leaves its memory to the trainer in between."""
         if self._driver is None and not self._conversations and not self._serving:
-            self._engine, self._forgotten = None, []
-            self._policy.graphs.rest()
+            self._forgotten = []
+            self._engine.rest()

@@ -1,6 +1,7 @@
 """One request on its way through the engine."""
 
 import random
+from array import array
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -24,7 +25,8 @@ class Sequence:
     def __init__(self, request: Request, snapshot: Snapshot) -> None:
         self.prompt, self.decoding, self.snapshot = request.prompt_ids, request.decoding, snapshot
         self._random = random.Random(request.seed)
-        self._points: list[float] = []
+        self.tokens = array("q", self.prompt)
+        """The prompt, then what has been sampled."""
         self.conversation = request.conversation
         self.alternatives: list[dict[int, float]] = []
         self.sampled: list[int] = []
@@ -36,17 +38,12 @@ class Sequence:
     def is_over(self) -> bool:
         return self.stop_reason is not None or self.abandoned
 
-    @property
-    def tokens_left(self) -> int:
-        return self.decoding.max_tokens - len(self.sampled)
-
-    def points(self, count: int) -> list[float]:
-        """Random numbers in (0, 1] for the next tokens. They depend on the seed and the position, not on the batch."""
-        end = len(self.sampled) + count
-        self._points += [1 - self._random.random() for _ in range(end - len(self._points))]
-        return self._points[end - count : end]
+    def random_point(self) -> float:
+        """In (0, 1], one for each token. So a draw depends on the seed and the position, and not on the batch."""
+        return 1 - self._random.random()
 
     def append(self, token: int, logprob: float, decode: Callable[[list[int]], str]) -> None:
+        self.tokens.append(token)
         self.sampled.append(token)
         self.logprobs.append(logprob)
         self.stop_reason = reason_to_stop(self.sampled, self.decoding, decode)

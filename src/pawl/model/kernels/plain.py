@@ -96,11 +96,11 @@ class Kernels:
         """
         scores = score(logits.float(), scoring)
         top, likeliest = scores.max(dim=-1, keepdim=True)
-        excess = (scores if temperature == 1 else scores / temperature).softmax(dim=-1)
-        highest = excess.gather(1, likeliest)
-        excess.scatter_(1, likeliest, highest - 1)
+        excess = (scores - top).div_(temperature).exp_()
+        others = excess.scatter_(1, likeliest, 0.0).sum(dim=-1, keepdim=True)
+        excess.scatter_(1, likeliest, -others).div_(1 + others)
         logits.copy_(excess.mul_(slope(scores, scoring)) if scoring.softcap else excess)
-        return (top / temperature - highest.log())[:, 0], top[:, 0], likeliest[:, 0]
+        return (top / temperature + others.log1p())[:, 0], top[:, 0], likeliest[:, 0]
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: PackedBatch, scoring: Scoring) -> tuple[Tensor, Tensor]:
         """All are [tokens, heads, width]; query head `h` reads key head `h // (query heads / key heads)`.

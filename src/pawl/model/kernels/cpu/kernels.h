@@ -39,6 +39,16 @@ INLINE uint32_t bits_of(float value) {
 
 INLINE float widen(bfloat16 value) { return from_bits((uint32_t)value << 16); }
 
+typedef float vector __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
+typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
+typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
+
+#define UNROLLED _Pragma("GCC unroll 8")
+
+INLINE float value_at(const void *data, int is_narrow, i64 index) {
+  return is_narrow ? widen(((const bfloat16 *)data)[index]) : ((const float *)data)[index];
+}
+
 #ifdef BFLOAT16
 typedef bfloat16 element;
 INLINE float to_float(element value) { return widen(value); }

@@ -1,0 +1,93 @@
+"""From hidden states to log-probabilities, without ever holding all the logits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pawl.model.kernels.operands import Scoring
+from pawl.model.kernels.plain import Kernels, score, slope
+from pawl.model.linear import Dense
+
+
+def chunk_logits(on_cpu: bool) -> int:
+    """The most logits that exist at once. A GPU needs a few hundred rows to be worth reading the weight for."""
+    return 2**24 if on_cpu else 2**26
+
+
+@dataclass(frozen=True)
+class Head:
+    linear: Dense
+    scoring: Scoring
+
+    @classmethod
+    def of(cls, model: Any, kernels: Kernels) -> "Head":
+        config = model.config.get_text_config()
+        multiplier = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1.0
+        softcap = getattr(config, "final_logit_softcapping", None) or 0.0
+        scoring = Scoring(multiplier / getattr(config, "logits_scaling", 1.0), softcap)
+        return cls(Dense(model.get_output_embeddings(), kernels), scoring)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[positions, width] to [positions, vocabulary] in float32, as the model's own forward gives them."""
+        return score(self.linear.forward(hidden).float(), self.scoring)
+
+    def logprobs(self, hidden: Tensor, positions: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        """For each term, the log-probability of its target at its position. Terms may share a position.
+
+        The weight is frozen, so each term's gradient is one vector, known as soon as its logits are. Only that is
+        kept: the backward pass neither stores the logits nor computes them again.
+        """
+        distinct, owners, counts = positions.unique(return_inverse=True, return_counts=True)
+        logprobs = torch.empty(len(targets), device=hidden.device)
+        is_trained = hidden.requires_grad and torch.is_grad_enabled()
+        gradients = torch.empty(len(targets), hidden.shape[1], device=hidden.device) if is_trained else None
+        chunks = self._chunks(distinct)
+        sizes = [int(part.sum()) for part in counts.cpu().split([len(chunk) for chunk in chunks])]
+        start = 0
+        with torch.no_grad():
+            for chunk, terms in zip(chunks, owners.argsort(stable=True).split(sizes), strict=True):
+                rows, tokens, start = owners[terms] - start, targets[terms], start + len(chunk)
+                logits = self.linear.forward(hidden[chunk])
+                scores = score(logits[rows, tokens].float(), self.scoring)
+                normalisers, tops, likeliest = self.linear.kernels.softmax_(logits, self.scoring, temperature)
+                logprobs[terms] = scores / temperature - normalisers[rows]
+                if gradients is not None:
+                    # The target's row of the weight, less the expected row. Where the model is sure, the two are
+                    # nearly equal, and in 16 bits their difference would be all rounding error. So both are taken
+                    # relative to the likeliest token's row, as `softmax_` has left the logits.
+                    difference = self._rows(tokens, scores) - self._rows(likeliest[rows], tops[rows])
+                    difference -= self.linear.backward(logits)[rows]
+                    gradients[terms] = difference * (self.scoring.scale / temperature)
+                del logits
+        if gradients is None:
+            return logprobs
+        return _KnownGradient.apply(hidden.index_select(0, positions), logprobs, gradients)
+
+    @torch.no_grad()
+    def measure(self, hidden: Tensor, positions: Tensor, of_logits: Callable[[Tensor], Tensor]) -> Tensor:
+        """One number for each term, from the logits at its position."""
+        distinct, owners = positions.unique(return_inverse=True)
+        return torch.cat([of_logits(self.logits(hidden[chunk])) for chunk in self._chunks(distinct, 4)])[owners]
+
+    def _chunks(self, positions: Tensor, copies: int = 1) -> tuple[Tensor, ...]:
+        most = max(1, chunk_logits(positions.is_cpu) // copies // len(self.linear.weight))
+        return positions.chunk(max(1, -(-len(positions) // most)))
+
+    def _rows(self, tokens: Tensor, scores: Tensor) -> Tensor:
+        """The gradient of each token's score, but for the scale."""
+        rows = self.linear.weight[tokens].float()
+        return rows * slope(scores, self.scoring)[:, None] if self.scoring.softcap else rows
+
+
+class _KnownGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, states: Tensor, values: Tensor, gradients: Tensor) -> Tensor:
+        context.save_for_backward(gradients)
+        return values
+
+    @staticmethod
+    def backward(context: Any, outer: Tensor) -> tuple[Tensor, None, None]:
+        return outer[:, None] * context.saved_tensors[0], None, None
