@@ -1,13 +1,16 @@
 """When vLLM sleeps, which no CPU shows: there it cannot. test_contract.py has the real engine."""
 
 import asyncio
+import sys
+from dataclasses import make_dataclass
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 
 from pawl.errors import RunError
 from pawl.sampling.sampler import Decoding, Request
-from pawl.sampling.vllm.colocated import Colocated
+from pawl.sampling.vllm.colocated import Colocated, LocalVllm
 from pawl.sampling.vllm.completion import Completion
 from pawl.sampling.vllm.turns import draw_turn
 from pawl.threads import Worker, all_of
@@ -71,3 +74,26 @@ def test_a_failure_of_the_engine_reaches_every_request_from_then_on():
     broken.step = lambda *_: 1 / 0
     with pytest.raises(RunError, match="vLLM failed: division by zero"):
         play(broken, use)
+
+
+@pytest.fixture
+def engine(monkeypatch):
+    """It notes the calls that reach vLLM's library, on a platform that can sleep."""
+    library = Mock(EngineArgs=make_dataclass("EngineArgs", []))
+    library.platforms.current_platform.is_sleep_mode_available.return_value = True
+    monkeypatch.setitem(sys.modules, "vllm", library)
+    monkeypatch.setitem(sys.modules, "vllm.platforms", library.platforms)
+    monkeypatch.setattr("os.environ", {})
+    return library.LLM.return_value.llm_engine
+
+
+def test_it_is_woken_before_it_is_shut_down(engine):
+    LocalVllm({}).close()
+    assert [name for name, *_ in engine.method_calls] == ["sleep", "wake_up", "engine_core.shutdown"]
+
+
+def test_it_is_left_asleep_if_there_is_no_room_to_wake(engine, caplog):
+    engine.wake_up.side_effect = RuntimeError("CUDA Error: out of memory")
+    LocalVllm({}).close()
+    assert [name for name, *_ in engine.method_calls] == ["sleep", "wake_up"]
+    assert "left asleep: CUDA Error: out of memory" in caplog.text

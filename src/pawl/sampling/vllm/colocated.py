@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import gc
 import itertools
+import logging
 import os
 from collections.abc import Hashable, Mapping
 from functools import partial
@@ -21,7 +22,12 @@ from pawl.sampling.vllm.shelf import Shelved
 from pawl.sampling.vllm.turns import Replica
 from pawl.threads import Worker
 
+log = logging.getLogger(__name__)
+
 _Arrival = tuple[str, Tokens, dict[str, Any], Shelved | None]
+
+_LEFT_ASLEEP: list[Any] = []
+"""Engines that are kept from the collector, as freeing their tensors would unmap their memory again."""
 
 
 class LocalVllm:
@@ -53,10 +59,7 @@ class LocalVllm:
         from vllm import SamplingParams
         from vllm.lora.request import LoRARequest
 
-        if self._is_asleep:
-            torch.cuda.empty_cache()  # what the trainer has freed is still held by PyTorch
-            self._engine.wake_up()
-            self._is_asleep = False
+        self._wake()
         for key, prompt, fields, adapter in arrivals:
             lora = LoRARequest(adapter.name, adapter.number, str(adapter.folder)) if adapter else None
             self._engine.add_request(key, {"prompt_token_ids": [*prompt]}, SamplingParams(**fields), lora_request=lora)
@@ -72,9 +75,23 @@ class LocalVllm:
             self._is_asleep = True
 
     def close(self) -> None:
+        """It is woken first. Sleep unmaps its memory, and on CUDA a shutdown would unmap that a second time."""
+        gc.collect()
+        try:
+            self._wake()
+        except RuntimeError as error:  # raised, it would hide whatever ended the job
+            log.warning("vLLM could not wake to be shut down, so it is left asleep: %s", error)
+            _LEFT_ASLEEP.append(self._engine)
+            return
         self._engine.engine_core.shutdown()
         del self._engine
         gc.collect()
+
+    def _wake(self) -> None:
+        if self._is_asleep:
+            torch.cuda.empty_cache()  # what the trainer has freed is still held by PyTorch
+            self._engine.wake_up()
+            self._is_asleep = False
 
 
 class Colocated:
