@@ -302,7 +302,14 @@ PAWL = {
 
 
 @pytest.mark.parametrize(
-    "engine", [{}, {"engine": "vllm-colocate"}, {"engine": "vllm-server", "urls": ["http://127.0.0.1:8001"]}]
+    "engine",
+    [
+        {},
+        {"engine": "vllm-colocate"},
+        {"engine": "vllm-colocate", "gpu_memory_utilization": "auto"},
+        {"engine": "vllm-colocate", "gpu_memory_utilization": 0.45},
+        {"engine": "vllm-server", "urls": ["http://127.0.0.1:8001"]},
+    ],
 )
 def test_the_arguments_for_trl_build_its_real_configs_and_translate_back(convert, engine):
     trl, peft = pytest.importorskip("trl"), pytest.importorskip("peft")
@@ -312,6 +319,7 @@ def test_the_arguments_for_trl_build_its_real_configs_and_translate_back(convert
     grpo, lora = trl.GRPOConfig(**arguments["GRPOConfig"]), peft.LoraConfig(**arguments["LoraConfig"])
     assert (grpo.generation_batch_size, grpo.learning_rate, grpo.get_warmup_steps(grpo.max_steps)) == (30, 2e-4, 6)
     assert (grpo.reward_weights, lora.r, lora.lora_alpha, lora.target_modules) == ([1, 0.5], 4, 8, {"q_proj"})
+    assert grpo.vllm_gpu_memory_utilization == (0.45 if 0.45 in engine.values() else 0.3)
     assert set(conversion.lost) == {"model.name", "rewards.0.use", "rewards.1.use", "rewards.1.max", "gate.alpha"}
 
     adapter = {f"lora_{name.removeprefix('lora_')}": value for name, value in arguments["LoraConfig"].items()}

@@ -28,3 +28,15 @@ def test_a_run_folder_of_format_1_opens_and_resumes(tmp_path):
     pawl.train(config, "train.max_steps=3", resume=True)
     *kept, third = lines(run_dir / "metrics.jsonl")
     assert (kept, third["step"], third["grad_norm"] > 0) == (before, 3, True)
+
+
+def test_a_stored_share_of_memory_does_not_outdate_the_verdict_of_a_config_that_leaves_it_out(tmp_path):
+    """Format 1 holds the default of its day, 0.3, whatever the engine."""
+    project = shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "project")
+    run_dir, config = project / "run", project / "run" / "config.yaml"
+    for file in run_dir.rglob("config.yaml"):
+        file.write_text(file.read_text().replace("/project", str(project)))
+    verdict = (run_dir / "gate.json").read_text()
+
+    pawl.train(config, "sampling.gpu_memory_utilization=auto", resume=True)
+    assert (run_dir / "gate.json").read_text() == verdict

@@ -6,7 +6,7 @@
 import json
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     Field,
@@ -25,6 +25,7 @@ from pawl.config.rewards import RewardConfig
 from pawl.config.section import Section, Url, Variable
 
 Auto = Literal["auto"]
+Share = Annotated[float, Field(gt=0, le=1)]
 LossType = Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo"]
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
@@ -152,8 +153,8 @@ class SamplingConfig(Section):
     """For `vllm-server`: seconds for one request."""
     retries: NonNegativeInt = 5
     """For `vllm-server`: further tries, with growing pauses, once no server answers."""
-    gpu_memory_utilization: float = Field(0.3, gt=0, le=1)
-    """For `vllm-colocate`: its share of the device's memory."""
+    gpu_memory_utilization: Share | Auto = "auto"
+    """For `vllm-colocate`: its share of the device's memory. `auto` is what the job can use of what is free."""
     max_batch_size: PositiveInt | Auto = "auto"
     """Answers decoded at once."""
     cache_tokens: PositiveInt | Auto = "auto"

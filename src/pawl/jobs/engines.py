@@ -5,6 +5,7 @@ from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
 
 from pawl.jobs.blueprint import Blueprint
+from pawl.jobs.colocation import Demand, sizing_options
 from pawl.model import hardware
 from pawl.model.lora import BASE, Adapter, fresh_adapter
 from pawl.model.policy import Policy
@@ -28,7 +29,7 @@ def builtin_sampler(blueprint: Blueprint, policy: Policy, worker: Worker, servin
 
 @asynccontextmanager
 async def open_sampler(
-    blueprint: Blueprint, policy: Policy, worker: Worker, scratch: Path | None, rank: int
+    blueprint: Blueprint, policy: Policy, worker: Worker, scratch: Path | None, rank: int, demand: Demand
 ) -> AsyncIterator[Sampler]:
     """vLLM takes its adapters through `scratch`. A stage that has no such folder samples from its own weights."""
     settings = blueprint.sampling
@@ -39,7 +40,8 @@ async def open_sampler(
     if settings.engine == "vllm-server":
         backend = Fleet([Server(url, blueprint.settings.name, settings) for url in settings.urls], settings.retries)
     else:
-        backend = Colocated(await worker(_start_vllm, blueprint, rank), best_mode(blueprint.prompter.decoding), worker)
+        vllm = await worker(_start_vllm, blueprint, demand, rank)
+        backend = Colocated(vllm, best_mode(blueprint.prompter.decoding), worker)
     shelf, decode = Shelf(scratch, blueprint.skeleton, blueprint.base), blueprint.prompter.renderer.decode
     # On a CPU, vLLM 0.32 gives a request without an adapter the one in its last slot, if others in its batch have one.
     for_the_base = await worker(blank_adapter, blueprint, 1) if blueprint.device.type == "cpu" else BASE
@@ -54,14 +56,13 @@ def blank_adapter(blueprint: Blueprint, rank: int) -> Adapter:
     return fresh_adapter({path: layer}, rank, alpha=1, seed=0)
 
 
-def _start_vllm(blueprint: Blueprint, rank: int) -> LocalVllm:
+def _start_vllm(blueprint: Blueprint, demand: Demand, rank: int) -> LocalVllm:
     """It takes turns with the trainer on one thread, so more than two adapters are seldom in use at once."""
-    base, settings = blueprint.base, blueprint.sampling
+    base = blueprint.base
     options = engine_options(base, blueprint.prompter.decoding, rank, staleness=0) | {
         "model": base.name,
         "dtype": hardware.dtype_name(blueprint.dtype),
         "max_model_len": -1,  # the longest that fits
-        "gpu_memory_utilization": settings.gpu_memory_utilization,
         "enforce_eager": blueprint.device.type == "cpu",
     }
-    return LocalVllm(options | ({} if settings.max_batch_size == "auto" else {"max_num_seqs": settings.max_batch_size}))
+    return LocalVllm(options | sizing_options(blueprint, demand, rank))

@@ -18,6 +18,7 @@ from pawl.envs.env import World
 from pawl.episode import Row
 from pawl.errors import InputError
 from pawl.jobs.blueprint import Blueprint
+from pawl.jobs.colocation import Demand, check_room
 from pawl.jobs.engine_check import check_engine
 from pawl.jobs.exam import Exam, Measure, measures_for
 from pawl.jobs.frozen import FrozenModels
@@ -62,7 +63,9 @@ class Job:
     async def staged(self, blueprint: Blueprint | None = None, rank: int | None = None) -> AsyncIterator[Stage]:
         """Load the job's model, or another in its place, with judges and environments ready to be called."""
         blueprint, rank, train = blueprint or self.blueprint, rank or self.config.lora.r, self.config.train
-        opening = open_stage(blueprint, self._scratch, rank, followers=self.followers, shard_base=train.shard_base)
+        opening = open_stage(
+            blueprint, self._scratch, rank, followers=self.followers, shard_base=train.shard_base, demand=self._demand
+        )
         async with opening as stage, self.frozen.attached(stage):
             try:
                 yield stage
@@ -74,8 +77,14 @@ class Job:
         """Where vLLM is handed adapters."""
         return self.config.run_dir.parent / ".adapters"
 
+    @property
+    def _demand(self) -> Demand:
+        return Demand.of(self.config, max(len(self.confirm.rows), len(self.watch.rows)), self.frozen.local.values())
+
     def check_engine(self, rank: int, *, training: bool) -> None:
         check_engine(self.config, self.blueprint, self._scratch, self.splits.rows, rank or 1, training)
+        if self.config.sampling.engine == "vllm-colocate":
+            check_room(self.blueprint, self._demand, rank)
 
     def player(self, stage: Stage, slot: str) -> Player:
         """As in training."""

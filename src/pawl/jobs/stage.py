@@ -14,6 +14,7 @@ import torch
 
 from pawl.errors import InputError, RunError
 from pawl.jobs.blueprint import Blueprint
+from pawl.jobs.colocation import Demand
 from pawl.jobs.engines import builtin_sampler, open_sampler
 from pawl.learn.backprop import Backprop, LocalBackprop
 from pawl.model import hardware, loading
@@ -61,16 +62,18 @@ async def open_stage(
     *,
     followers: Followers | None = None,
     shard_base: bool = False,
+    demand: Demand | None = None,
 ) -> AsyncIterator[Stage]:
     """Load the model here and on any `followers`, whole or, with `shard_base`, split between them.
 
     For engines other than the built-in, `scratch` is a folder to hand adapters over in, and `rank` their highest.
+    A colocated vLLM is sized to `demand`.
     """
     is_sharded = shard_base and followers is not None
     with Worker() as worker, followers.naming_the_lost() if followers else nullcontext(), explaining_out_of_memory():
         elsewhere = _load_on(followers, blueprint, is_sharded) if followers else []
         policy, *_ = await all_of([worker(load_policy, blueprint, is_sharded), *elsewhere])
-        async with open_sampler(blueprint, policy, worker, scratch, rank) as sampler:
+        async with open_sampler(blueprint, policy, worker, scratch, rank, demand or Demand()) as sampler:
             if followers and blueprint.sampling.engine == "builtin":
                 sampler = SpreadSampler(sampler, followers, worker, policy.device)
             await sampler.update(BASE_SLOT, BASE)

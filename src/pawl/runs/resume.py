@@ -30,6 +30,8 @@ _FIXED = (
 )
 _CONNECTIONS = ("*.url", "*.urls", "*.api_key_env", "*.retries", "sampling.timeout", "env.timeout")
 """How servers are reached, which a requeued job may well change."""
+_MEMORY_SHARE = "sampling.gpu_memory_utilization"
+"""It follows the machine. Runs that never used it hold 0.3, where a config that leaves it out gives `auto`."""
 _OF_A_WARM_START = ("model.", "lora.", "sft", "train.seed")
 
 
@@ -106,7 +108,7 @@ def check_resume(
 
 def _is_incidental(key: str) -> bool:
     """Such a change neither outdates a verdict nor answers a reason to stop."""
-    return _matches(key, _CONNECTIONS) or (key.startswith("run.") and key != "run.stop_on_collapse")
+    return _matches(key, (*_CONNECTIONS, _MEMORY_SHARE)) or (key.startswith("run.") and key != "run.stop_on_collapse")
 
 
 def _matches(key: str, patterns: Collection[str]) -> bool:

@@ -19,7 +19,7 @@ CONFIG = """
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct, dtype: float32}
 data: {train: rows.jsonl, eval_size: 0, watch_size: 0, system: Be brief.}
 rewards: [{use: "rewards.py:letters"}]
-sampling: {temperature: 0.9, top_p: 0.95, num_generations: 4, max_completion_length: 16, max_batch_size: 16}
+sampling: {temperature: 0.9, top_p: 0.95, num_generations: 4, max_completion_length: 16}
 train: {max_steps: 3, prompts_per_step: 2, learning_rate: 3e-4, audit: false}
 gate: {enabled: false}
 run: {merge: false}

@@ -88,6 +88,9 @@ def _vllm(ledger: Ledger, config: Config) -> None:
     if sampling.engine == "vllm-server":
         ledger.put("GRPOConfig.vllm_server_base_url", sampling.urls[0], "sampling.urls")
         ledger.notes.append("TRL takes one server, started as its documentation says.")
+    elif sampling.gpu_memory_utilization == "auto":
+        ledger.leave("TRL takes only a number.", "sampling.gpu_memory_utilization", matters=False)
+        ledger.notes.append("TRL gives vLLM 0.3 of the GPU. If that is too little, set vllm_gpu_memory_utilization.")
     else:
         share = sampling.gpu_memory_utilization
         ledger.put("GRPOConfig.vllm_gpu_memory_utilization", share, "sampling.gpu_memory_utilization")
