@@ -1,10 +1,10 @@
-# Every target first builds .venv from the tested versions in constraints.txt.
+# Every target but gpu-check first builds .venv from the tested versions in constraints.txt.
 PYTHON ?= python3
 BIN := .venv/bin
 # Packages are compiled on first import, which is quicker than compiling them all, provided that the result is kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format bench pins
+.PHONY: demo test lint format bench gpu-check pins
 
 demo: .venv/.installed
 	rm -rf demo
@@ -29,6 +29,10 @@ format: .venv/.installed-dev
 # For options: make bench ARGS=--help
 bench: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.step_time $(ARGS)
+
+# This installs nothing, as a GPU machine may have no network and a torch of its own. For options: ARGS=--help
+gpu-check:
+	PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 # After upgrading a package in .venv, and once the tests pass.
 pins:

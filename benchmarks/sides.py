@@ -2,29 +2,32 @@
 
 import json
 import logging
-import subprocess
 import sys
 import tempfile
 import time
 from dataclasses import asdict, dataclass, field
 from itertools import pairwise
-from pathlib import Path
 from statistics import fmean
 from unittest.mock import patch
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from benchmarks import limit
+from benchmarks.child import run_python
+from benchmarks.evaluation import evaluate_plainly, evaluate_with_pawl
+from benchmarks.lengths import answer_lengths, ending_in_generate, ending_in_pawl, ending_in_vllm
 from benchmarks.workloads import ALPHA, LEARNING_RATE, RANK, Listener, Workload, never_ties, rows
 from pawl.model import hardware
 
 DEVICE = hardware.choose_device("auto")
+_RESULT_MARK = "\nresult: "  # libraries print too, also while the process exits
 
 
 @dataclass(frozen=True)
 class Trial:
     side: str
+    """`pawl`, `plain`, `trl`, or `trl-vllm` for TRL with a colocated vLLM."""
     workload: Workload
     dtype: str
     steps: int
@@ -47,17 +50,21 @@ class Result:
     work: list[dict] = field(default_factory=list)
     estimate: float = 0.0
     """`pawl check`'s, in gigabytes."""
+    kernels: str | list | dict | None = None
+    """Those that pawl ran, as its `run.json` has them."""
 
     def least_seconds(self, machine: limit.Machine) -> list[float]:
         return [fmean(phase) for phase in zip(*(limit.least_seconds(step, machine) for step in self.work), strict=True)]
 
+    def shares_of(self, machine: limit.Machine) -> list[float]:
+        """How near each phase came to the limit. An evaluation has only the first."""
+        return [least / taken for least, taken in zip(self.least_seconds(machine), self.phases, strict=False)]
 
-def measure(trial: Trial) -> Result:
-    command, root = [sys.executable, "-m", "benchmarks.sides"], Path(__file__).parents[1]
-    process = subprocess.run(command, input=json.dumps(asdict(trial)), capture_output=True, text=True, cwd=root)
-    if process.returncode:
-        sys.exit(f"{trial.side} failed on {trial.workload}:\n{process.stderr[-3000:]}")
-    return Result(**json.loads(process.stdout.splitlines()[-1]))
+
+def measure(trial: Trial, seconds: float | None = None) -> Result:
+    """Raises `child.Failed`, also if it takes over `seconds`."""
+    output = run_python(["-m", "benchmarks.sides"], json.dumps(asdict(trial)), seconds)
+    return Result(**json.loads(output.rpartition(_RESULT_MARK)[2].splitlines()[0]))
 
 
 def with_pawl(trial, data, tick):
@@ -82,13 +89,13 @@ def with_pawl(trial, data, tick):
 
     logging.basicConfig(level=logging.WARNING, handlers=[Ticker()])
     config = {
-        "model": {"name": workload.model, "dtype": trial.dtype},
+        "model": {"name": workload.model, "dtype": trial.dtype, "quantize": workload.quantize},
         "data": {"eval_size": 0},
         "lora": {"r": RANK, "alpha": ALPHA},
         "sampling": {
             "num_generations": workload.group_size,
-            "max_completion_length": workload.answer_tokens,
-            "min_completion_length": workload.answer_tokens * workload.is_forced,
+            "max_completion_length": workload.length_limit or workload.answer_tokens,
+            "min_completion_length": workload.shortest_answer or workload.answer_tokens * workload.is_forced,
         },
         "train": {"max_steps": trial.steps, "prompts_per_step": workload.prompts_per_step},
         "gate": {"enabled": False},
@@ -96,13 +103,17 @@ def with_pawl(trial, data, tick):
     if workload.turns > 1:
         config["env"] = {"use": "benchmarks.workloads:Listener", "max_turns": workload.turns}
     overrides = f"train.learning_rate={LEARNING_RATE}", "train.audit=false", "run.merge=false", "run.save_steps=0"
-    with tempfile.TemporaryDirectory() as folder, patch.object(Learner, "step", noted_step):
-        pawl.train(config, *overrides, f"run.dir={folder}", rewards=[never_ties], rows=data)
+    with tempfile.TemporaryDirectory() as folder, patch.object(Learner, "step", noted_step), ending_in_pawl(workload):
+        trained = pawl.train(config, *overrides, f"run.dir={folder}", rewards=[never_ties], rows=data)
+        manifest = json.loads((trained.run_dir / "run.json").read_text())
     skeleton = load_skeleton(ModelConfig(name=workload.model))
     return {
         "phases": [fmean(line[key] for line in lines[1:]) for key in ("sample_seconds", "train_seconds")],
-        "work": [limit.work(skeleton, getattr(torch, trial.dtype), episodes) for episodes in batches[1:]],
+        "work": [
+            limit.work(skeleton, getattr(torch, trial.dtype), episodes, workload.quantize) for episodes in batches[1:]
+        ],
         "estimate": pawl.check(config, *overrides, rewards=[never_ties], rows=data).memory_gb,
+        "kernels": manifest.get("hardware", {}).get("kernels"),
     }
 
 
@@ -113,6 +124,15 @@ def with_trl(trial, data, tick):
     from trl import GRPOConfig, GRPOTrainer
 
     workload, sampled = trial.workload, []
+    sampling = {"generation_kwargs": {"min_new_tokens": workload.answer_tokens * workload.is_forced}}
+    if trial.side == "trl-vllm":
+        sampling = {
+            "use_vllm": True,
+            "vllm_mode": "colocate",
+            "vllm_gpu_memory_utilization": 0.5,
+            "vllm_enable_sleep_mode": DEVICE.type == "cuda",
+            "vllm_max_model_length": workload.prompt_tokens + workload.answer_tokens,
+        }
 
     class Ticker(TrainerCallback):
         def on_step_end(self, *_, **__):
@@ -131,7 +151,7 @@ def with_trl(trial, data, tick):
     with tempfile.TemporaryDirectory() as folder:
         settings = GRPOConfig(
             folder,
-            model_init_kwargs={"dtype": getattr(torch, trial.dtype)},
+            model_init_kwargs=_loading_options(trial),
             bf16=trial.dtype == "bfloat16",
             fp16=trial.dtype == "float16",
             use_cpu=DEVICE.type == "cpu",
@@ -140,7 +160,6 @@ def with_trl(trial, data, tick):
             gradient_accumulation_steps=workload.answers // trial.micro_batch,
             num_generations=workload.group_size,
             max_completion_length=workload.answer_tokens,
-            generation_kwargs={"min_new_tokens": workload.answer_tokens * workload.is_forced},
             temperature=1.0,
             beta=0.0,
             learning_rate=LEARNING_RATE,
@@ -148,45 +167,61 @@ def with_trl(trial, data, tick):
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
+            **sampling,
         )
         options = {
             "peft_config": _lora(),
             "callbacks": [Ticker()],
             "rollout_func": rollout if workload.turns > 1 else None,
         }
-        GRPOTrainer(workload.model, reward, settings, Dataset.from_list(data), **options).train()
+        trainer = GRPOTrainer(workload.model, reward, settings, Dataset.from_list(data), **options)
+        if trial.side == "trl-vllm":
+            vllm = trainer.vllm_generation.llm
+            vllm.generate = ending_in_vllm(vllm.generate, workload)
+        elif workload.shortest_answer:
+            end_token = trainer.processing_class.eos_token_id
+            trainer.model.generate = ending_in_generate(trainer.model.generate, workload, end_token)
+        trainer.train()
 
 
 def with_plain(trial, data, tick):
-    """The same step from `transformers` and PEFT alone, for machines without TRL. Answers run to their full length."""
+    """The same step from `transformers` and PEFT alone, for machines without TRL. The model ends no answer itself."""
     from peft import get_peft_model
 
-    workload = trial.workload
+    workload, size = trial.workload, trial.workload.prompts_per_step
     tokenizer = AutoTokenizer.from_pretrained(workload.model, padding_side="left")
-    base = AutoModelForCausalLM.from_pretrained(workload.model, dtype=getattr(torch, trial.dtype))
-    policy = get_peft_model(base.to(DEVICE), _lora())
+    base = AutoModelForCausalLM.from_pretrained(workload.model, device_map=DEVICE, **_loading_options(trial))
+    policy = get_peft_model(base, _lora())
     optimizer = torch.optim.AdamW([p for p in policy.parameters() if p.requires_grad], LEARNING_RATE, fused=True)
-    size, length = workload.prompts_per_step, workload.answer_tokens
     for step in range(trial.steps):
         prompts = [row["prompt"] for row in data[step * size : (step + 1) * size] for _ in range(workload.group_size)]
         batch = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, padding=True, return_tensors="pt")
         batch = batch.to(DEVICE)
-        tokens = policy.generate(**batch, do_sample=True, top_k=0, min_new_tokens=length, max_new_tokens=length)
-        masks = torch.nn.functional.pad(batch["attention_mask"], (0, length), value=1)
+        lengths = answer_lengths(workload, step)
+        longest = max(lengths)  # `generate` computes every row until the last has ended
+        tokens = policy.generate(**batch, do_sample=True, top_k=0, min_new_tokens=longest, max_new_tokens=longest)
+        masks = torch.nn.functional.pad(batch["attention_mask"], (0, longest), value=1)
+
         rewards = torch.tensor(never_ties(tokens), device=DEVICE).view(size, -1)
         advantages = ((rewards - rewards.mean(1, keepdim=True)) / rewards.std(1, keepdim=True)).flatten()
-        for ids, mask, advantage in zip(
-            *(part.split(trial.micro_batch) for part in (tokens, masks, advantages)), strict=True
-        ):
-            logits = policy(input_ids=ids, attention_mask=mask, logits_to_keep=length + 1, use_cache=False).logits
-            surprise = torch.nn.functional.cross_entropy(
-                logits[:, :-1].flatten(0, 1).float(), ids[:, -length:].flatten(), reduction="none"
-            )
-            ((surprise.view(-1, length) * advantage[:, None]).sum() / (len(tokens) * length)).backward()
+        is_answer = torch.arange(longest, device=DEVICE) < torch.tensor(lengths, device=DEVICE)[:, None]
+        weights = is_answer * advantages[:, None] / sum(lengths)
+        for first in range(0, len(tokens), trial.micro_batch):
+            part = slice(first, first + trial.micro_batch)
+            length = max(lengths[part])
+            end = batch["input_ids"].shape[1] + length
+            (_surprise(policy, tokens[part, :end], masks[part, :end], length) * weights[part, :length]).sum().backward()
         torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        tick(len(tokens) * length)
+        tick(int(is_answer.sum()))
+
+
+def _surprise(policy, ids, mask, length):
+    """Of the last `length` tokens in each row."""
+    logits = policy(input_ids=ids, attention_mask=mask, logits_to_keep=length + 1, use_cache=False).logits
+    flat = logits[:, :-1].flatten(0, 1).float()
+    return torch.nn.functional.cross_entropy(flat, ids[:, -length:].flatten(), reduction="none").view(-1, length)
 
 
 def _converse(model, tokenizer, prompts, workload):
@@ -210,6 +245,19 @@ def _converse(model, tokenizer, prompts, workload):
     return {"prompt_ids": openings, "completion_ids": said, "logprobs": None, "env_mask": masks}
 
 
+def _loading_options(trial) -> dict:
+    dtype, bits = getattr(torch, trial.dtype), trial.workload.quantize
+    if not bits:
+        return {"dtype": dtype}
+    scheme = BitsAndBytesConfig(
+        load_in_4bit=bits == "4bit",
+        load_in_8bit=bits == "8bit",
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=dtype,
+    )
+    return {"dtype": dtype, "quantization_config": scheme}
+
+
 def _lora():
     from peft import LoraConfig
 
@@ -217,6 +265,29 @@ def _lora():
 
 
 def run(trial: Trial) -> Result:
+    workload = trial.workload
+    if workload.memory_cap and DEVICE.type == "cuda":
+        torch.cuda.set_per_process_memory_fraction(min(1.0, workload.memory_cap / torch.cuda.mem_get_info()[1]))
+    if trial.side != "pawl" and DEVICE.type == "cuda":
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length, and so for each token decoded
+    data = trial.rows or rows(workload, trial.steps, AutoTokenizer.from_pretrained(workload.model))
+    result = _evaluate(trial, data) if workload.is_evaluation else _train(trial, data)
+    wanted = sum(answer_lengths(workload, step=1))
+    if workload.shortest_answer and result.answer_tokens != wanted:
+        raise RuntimeError(f"{trial.side} sampled {result.answer_tokens:,.0f} tokens, and was to sample {wanted:,}.")
+    return result
+
+
+def _evaluate(trial: Trial, data: list[dict]) -> Result:
+    data = data[: trial.workload.answers]
+    if trial.side == "pawl":
+        found = evaluate_with_pawl(trial.workload, trial.dtype, data)
+    else:
+        found = evaluate_plainly(trial.workload, trial.dtype, data, trial.micro_batch, DEVICE)
+    return Result(gigabytes=hardware.peak_memory(DEVICE) / 1e9, **found)
+
+
+def _train(trial: Trial, data: list[dict]) -> Result:
     ticks = []
 
     def tick(tokens):
@@ -224,8 +295,8 @@ def run(trial: Trial) -> Result:
             torch.accelerator.synchronize()
         ticks.append((time.perf_counter(), tokens, hardware.peak_memory(DEVICE)))
 
-    data = trial.rows or rows(trial.workload, trial.steps, AutoTokenizer.from_pretrained(trial.workload.model))
-    extra = {"pawl": with_pawl, "trl": with_trl, "plain": with_plain}[trial.side](trial, data, tick)
+    side = {"pawl": with_pawl, "trl": with_trl, "trl-vllm": with_trl, "plain": with_plain}[trial.side]
+    extra = side(trial, data, tick)
     ends, tokens, peaks = zip(*ticks, strict=True)
     return Result(fmean(b - a for a, b in pairwise(ends)), peaks[-1] / 1e9, fmean(tokens[1:]), **extra or {})
 
@@ -233,4 +304,5 @@ def run(trial: Trial) -> Result:
 if __name__ == "__main__":
     hardware.keep_freed_memory()  # every side gets the allocator settings that pawl gives itself
     given = json.load(sys.stdin)
-    print("\n" + json.dumps(asdict(run(Trial(**given | {"workload": Workload(**given["workload"])})))))
+    result = run(Trial(**given | {"workload": Workload(**given["workload"])}))
+    print(_RESULT_MARK + json.dumps(asdict(result)), flush=True)

@@ -10,11 +10,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import torch
+from transformers import AutoTokenizer
 
 from benchmarks.limit import Machine
 from benchmarks.random_model import SHAPES, write_random_model
 from benchmarks.sides import DEVICE, Result, Trial, measure
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import DEFAULT_WORKLOADS, MODEL, WORKLOADS, Workload
 from pawl.model import hardware
 
 ON_GPU = DEVICE.type == "cuda"
@@ -33,7 +34,7 @@ def at_its_best(name: str, trial: Trial, options: argparse.Namespace) -> Result:
     results = []
     for dtype in options.peer_dtypes or [trial.dtype]:
         per_answer = 0.0
-        for size in sorted(options.micro_batches):
+        for size in sorted(options.micro_batches or trial.workload.micro_batches):
             if per_answer * size > 0.9 * hardware.total_memory(DEVICE):
                 print(f"  {name}, {options.peer}, micro-batch {size}: skipped, as it might not fit")
                 break
@@ -43,7 +44,7 @@ def at_its_best(name: str, trial: Trial, options: argparse.Namespace) -> Result:
 
 
 def row(name: str, ours: Result, peer: Result, machine: Machine) -> str:
-    shares = [f"{least / taken:.0%}" for least, taken in zip(ours.least_seconds(machine), ours.phases, strict=True)]
+    shares = [f"{share:.0%}" for share in ours.shares_of(machine)]
     sides = [f"{result.seconds:.1f} s, {result.gigabytes:.2f} GB" for result in (peer, ours)]
     ratios = [f"{peer.seconds / ours.seconds:.1f}", f"{ours.gigabytes / peer.gigabytes:.2f}"]
     return f"| `{name}` | {' | '.join([*sides, *ratios, *shares])} |"
@@ -53,7 +54,7 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model",
         default="1.5b" if ON_GPU else None,
-        help=f"in place of the workload's: a Hub name, a folder, or for random weights one of {', '.join(SHAPES)}",
+        help=f"in place of SmolLM2: a Hub name, a folder, or for random weights one of {', '.join(SHAPES)}",
     )
     parser.add_argument("--dtype", default=hardware.dtype_name(hardware.choose_dtype("auto", DEVICE)))
     parser.add_argument("--steps", type=int, default=5 if ON_GPU else 2, help="timed steps, after one warm-up")
@@ -62,7 +63,9 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
 def add_peer_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--peer", choices=["trl", "plain"], default="trl" if find_spec("trl") else "plain")
     parser.add_argument("--peer-dtypes", nargs="+", help="to try in place of --dtype; the fastest counts")
-    parser.add_argument("--micro-batches", nargs="+", type=int, default=[8, 16], help="the peer's; the fastest counts")
+    parser.add_argument(
+        "--micro-batches", nargs="+", type=int, help="the peer's, in place of the workload's; the fastest counts"
+    )
 
 
 @contextmanager
@@ -78,14 +81,24 @@ def prepared(options: argparse.Namespace) -> Iterator[tuple[Machine, dict]]:
         yield machine, {"model": folder if options.model in SHAPES else options.model} if options.model else {}
 
 
+@contextmanager
+def with_its_model(workload: Workload, changes: dict, is_offline: bool) -> Iterator[Workload]:
+    """A workload that names a shape keeps it, with SmolLM2's tokenizer unless nothing is to be downloaded."""
+    if workload.model not in SHAPES:
+        yield replace(workload, **changes)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer = None if is_offline else AutoTokenizer.from_pretrained(MODEL)
+        write_random_model(workload.model, Path(folder), tokenizer=tokenizer)
+        yield replace(workload, model=folder)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:3])
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=DEFAULT_WORKLOADS)
     add_common_arguments(parser)
     add_peer_arguments(parser)
     options = parser.parse_args()
-    if options.peer == "plain" and {"uneven", "multi-turn"} & set(options.workloads):
-        parser.error("the plain peer plays single turns of full length only")
 
     table = [
         f"| Workload | {options.peer} | pawl | Times faster | Share of memory | Sampling, of the limit | Training |",
@@ -93,8 +106,12 @@ def main() -> None:
     ]
     with prepared(options) as (machine, changes):
         for name in options.workloads:
-            trial = Trial("pawl", replace(WORKLOADS[name], **changes), options.dtype, 1 + options.steps)
-            table.append(row(name, shown(name, trial), at_its_best(name, trial, options), machine))
+            if options.peer == "plain" and (WORKLOADS[name].turns > 1 or not WORKLOADS[name].is_forced):
+                print(f"  {name}: skipped, as the plain peer plays only single turns of set lengths")
+                continue
+            with with_its_model(WORKLOADS[name], changes, is_offline=options.model in SHAPES) as workload:
+                trial = Trial("pawl", workload, options.dtype, 1 + options.steps)
+                table.append(row(name, shown(name, trial), at_its_best(name, trial, options), machine))
     print("", *table, sep="\n")
 
 
