@@ -9,7 +9,9 @@ import asyncio
 import tempfile
 import time
 from collections import defaultdict
+from contextlib import AsyncExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -20,32 +22,27 @@ from benchmarks import llama_cpp
 from benchmarks.workloads import ALPHA, MODEL, RANK, Workload, rows
 from pawl.config.settings import ModelConfig, SamplingConfig
 from pawl.jobs.blueprint import Blueprint
-from pawl.jobs.engines import builtin_sampler
-from pawl.jobs.stage import load_policy
+from pawl.jobs.stage import Stage, open_stage
 from pawl.model import hardware
 from pawl.model.lora import Adapter, Lora, fresh_adapter
 from pawl.model.targets import linear_layers
 from pawl.sampling.sampler import Request
-from pawl.threads import Worker, all_of
 
 WORKLOAD = Workload(prompts_per_step=1, prompt_tokens=67, answer_tokens=160, group_size=16)
-WEIGHTS = ("f32", "bf16", "f16")
-FLASH_ATTENTION = ("on", "off")
+WEIGHTS = {"float32": ("f32",), "bfloat16": ("bf16", "f16")}
+"""llama.cpp's types of weights that are as wide as each of pawl's dtypes."""
 _CPU, _SLOT = torch.device("cpu"), "policy"
 
 
 class PawlSide:
-    def __init__(self, workload: Workload, dtype: str) -> None:
-        model = ModelConfig(name=workload.model, device="cpu", dtype=dtype)
-        self._blueprint = Blueprint.of(model, SamplingConfig(max_completion_length=workload.answer_tokens))
-        self._workload = workload
-        messages = rows(workload, 1, AutoTokenizer.from_pretrained(workload.model))[0]["prompt"]
-        self._prompt = self._blueprint.prompter.encode(messages)
+    def __init__(self, stage: Stage, workload: Workload, rounds: int) -> None:
+        self._stage, self._workload = stage, workload
+        self._adapter = _trained_adapter(stage.blueprint.skeleton)
+        # A prompt for each batch: one that was cached for the long answers alone would make their passes seem faster.
+        self._rows = iter(rows(workload, 1 + 2 * rounds, AutoTokenizer.from_pretrained(workload.model)))
 
-    async def load(self, worker: Worker) -> None:
-        """With a warm-up, which pays for whatever is compiled or packed on first use."""
-        self._sampler = builtin_sampler(self._blueprint, await worker(load_policy, self._blueprint), worker)
-        self._adapter = await worker(_trained_adapter, self._blueprint.skeleton)
+    async def warm_up(self) -> None:
+        """This pays for whatever is compiled or packed on first use."""
         await self._seconds_for(min(16, self._workload.answer_tokens))
 
     async def seconds_a_pass(self) -> float:
@@ -55,11 +52,13 @@ class PawlSide:
         return (await self._seconds_for(length) - prompt_seconds) / (length - 1)
 
     async def _seconds_for(self, length: int) -> float:
-        await self._sampler.update(_SLOT, self._adapter)  # as before each step, so that no cached prompt is reused
-        decoding = replace(self._blueprint.prompter.decoding, min_tokens=length, max_tokens=length)
-        requests = [Request(self._prompt, decoding, _SLOT, seed, group=0) for seed in range(self._workload.answers)]
+        sampler, prompter = self._stage.sampler, self._stage.blueprint.prompter
+        await sampler.update(_SLOT, self._adapter)
+        prompt = prompter.encode(next(self._rows)["prompt"])
+        decoding = replace(prompter.decoding, min_tokens=length, max_tokens=length)
+        requests = [Request(prompt, decoding, _SLOT, seed, group=0) for seed in range(self._workload.answers)]
         started = time.perf_counter()
-        turns = await all_of(self._sampler.sample(request) for request in requests)
+        turns = await asyncio.gather(*map(sampler.sample, requests))
         seconds = time.perf_counter() - started
         assert all(len(turn.sampled_ids) == length for turn in turns)
         return seconds
@@ -75,23 +74,29 @@ def _trained_adapter(skeleton) -> Adapter:
 
 
 async def race(workload: Workload, dtypes: list[str], program: Path, rounds: int) -> tuple[dict, dict]:
-    """Seconds a pass in each round: pawl's by dtype, and llama.cpp's by weights and flash attention."""
+    """Seconds a pass in each round: pawl's by dtype, and llama.cpp's by weights and the flags that were fastest."""
     ours, theirs = defaultdict(list), defaultdict(list)
-    sides = {dtype: PawlSide(workload, dtype) for dtype in dtypes}
-    with Worker() as worker, tempfile.TemporaryDirectory() as folder:
-        files = {weights: Path(folder) / f"{weights}.gguf" for weights in WEIGHTS}
-        for weights, file in files.items():
+    async with AsyncExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        sides, peers = {}, {}
+        for dtype in dtypes:
+            model = ModelConfig(name=workload.model, device="cpu", dtype=dtype)
+            blueprint = Blueprint.of(model, SamplingConfig(max_completion_length=workload.answer_tokens))
+            sides[dtype] = PawlSide(await stack.enter_async_context(open_stage(blueprint)), workload, rounds)
+            await sides[dtype].warm_up()
+        for weights in dict.fromkeys(name for dtype in dtypes for name in WEIGHTS[dtype]):
+            print(f"Choosing llama.cpp's flags for {weights}", flush=True)
+            file = folder / f"{weights}.gguf"
             llama_cpp.write_gguf(AutoConfig.from_pretrained(workload.model), weights, file)
-        for side in sides.values():
-            await side.load(worker)
-        threads = torch.get_num_threads()
+            timed = partial(llama_cpp.seconds_a_pass, program, file, workload, torch.get_num_threads())
+            flags = min(llama_cpp.FLAGS, key=timed)
+            peers[weights, flags] = partial(timed, flags)
         for number in range(rounds):
             print(f"Round {number + 1} of {rounds}", flush=True)
             for dtype, side in sides.items():
                 ours[dtype].append(await side.seconds_a_pass())
-            for weights, file in files.items():
-                for flash in FLASH_ATTENTION:
-                    theirs[weights, flash].append(llama_cpp.seconds_a_pass(program, file, workload, flash, threads))
+            for setting, peer in peers.items():
+                theirs[setting].append(peer())
     return ours, theirs
 
 
@@ -99,10 +104,7 @@ def table(ours: dict, theirs: dict) -> str:
     header = ["Engine", "Median ms a pass", "Range", *(f"Times as long as pawl in {dtype}" for dtype in ours)]
     lines = [header, ["---"] * len(header)]
     entries = {f"pawl, {dtype}": seconds for dtype, seconds in ours.items()}
-    for weights in WEIGHTS:
-        medians = {flash: median(theirs[weights, flash]) for flash in FLASH_ATTENTION}
-        best = min(medians, key=medians.get)
-        entries[f"llama.cpp, {weights}, flash attention {best}"] = theirs[weights, best]
+    entries |= {f"llama.cpp, {weights}, `{flags}`": seconds for (weights, flags), seconds in theirs.items()}
     for name, seconds in entries.items():
         spread = f"{1e3 * min(seconds):.1f} to {1e3 * max(seconds):.1f}"
         ratios = [f"{median(seconds) / median(own):.2f}" for own in ours.values()]
@@ -115,7 +117,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("llama_cpp", type=Path, help=f"the folder that holds {llama_cpp.PROGRAM}")
     parser.add_argument("--rounds", type=int, default=3, help="in each, every side runs once")
-    parser.add_argument("--dtypes", nargs="+", default=native, help="pawl's")
+    parser.add_argument("--dtypes", nargs="+", choices=WEIGHTS, default=native, help="pawl's")
     parser.add_argument("--model", default=MODEL, help="a Llama whose head is its embedding")
     parser.add_argument("--answer-tokens", type=int, default=WORKLOAD.answer_tokens)
     options = parser.parse_args()

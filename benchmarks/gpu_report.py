@@ -98,7 +98,7 @@ def _cells(row: Row, machine: Machine) -> list[str]:
         decoding = f"{shares[0]:.0%}" + _verdict(shares[0], DECODING_TARGET, has_targets)
         if not workload.is_evaluation:
             training = f"{shares[1]:.0%}" + _verdict(shares[1], TRAINING_TARGET, has_targets)
-        kernels = _kernels(ours.kernels)
+        kernels = str(ours.kernels or "not recorded")
     answers = f"{workload.shortest_answer:,} to {workload.answer_tokens:,}"
     sizes = f"{workload.prompts_per_step} x {workload.group_size}, {workload.prompt_tokens}, {answers}"
     peer = f"{_PEERS[row.peer]}: {row.theirs}"
@@ -109,14 +109,6 @@ def _verdict(figure: float, target: float, applies: bool) -> str:
     if not applies:
         return ""
     return " (target met)" if figure >= target else " (target missed)"
-
-
-def _kernels(kernels: str | list | dict | None) -> str:
-    if isinstance(kernels, dict):
-        return ", ".join(f"{part}: {kernel}" for part, kernel in kernels.items())
-    if isinstance(kernels, list):
-        return ", ".join(map(str, kernels))
-    return kernels or "not recorded"
 
 
 def _device(device: torch.device) -> str:

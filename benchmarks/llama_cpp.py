@@ -8,6 +8,8 @@ import gguf
 import numpy as np
 
 PROGRAM = "llama-batched-bench"
+FLAGS = ("-fa on", "-fa off", "-fa on -kvu", "-fa off -kvu")
+"""With and without flash attention, and with a cache for each answer or one that holds the prompt once."""
 
 
 def write_gguf(config, weights: str, file: Path) -> None:
@@ -52,7 +54,7 @@ def write_gguf(config, weights: str, file: Path) -> None:
     writer.close()
 
 
-def seconds_a_pass(program: Path, file: Path, workload, flash_attention: str, threads: int) -> float:
+def seconds_a_pass(program: Path, file: Path, workload, threads: int, flags: str) -> float:
     """The answers share their prompt, which is not timed. No token is drawn."""
     room = 256 * (1 + (workload.prompt_tokens + workload.answer_tokens) // 256)
     options = {
@@ -62,10 +64,9 @@ def seconds_a_pass(program: Path, file: Path, workload, flash_attention: str, th
         "-ntg": workload.answer_tokens,
         "-npl": workload.answers,
         "--threads": threads,
-        "--flash-attn": flash_attention,
         "--output-format": "jsonl",
     }
-    command = [str(program), "-pps"]
+    command = [str(program), "-pps", *flags.split()]
     for option, value in options.items():
         command += [option, str(value)]
     process = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")

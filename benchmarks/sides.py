@@ -50,7 +50,7 @@ class Result:
     work: list[dict] = field(default_factory=list)
     estimate: float = 0.0
     """`pawl check`'s, in gigabytes."""
-    kernels: str | list | dict | None = None
+    kernels: str | None = None
     """Those that pawl ran, as its `run.json` has them."""
 
     def least_seconds(self, machine: limit.Machine) -> list[float]:

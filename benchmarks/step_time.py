@@ -43,10 +43,14 @@ def at_its_best(name: str, trial: Trial, options: argparse.Namespace) -> Result:
     return min(results, key=lambda result: result.seconds)
 
 
-def row(name: str, ours: Result, peer: Result, machine: Machine) -> str:
-    shares = [f"{share:.0%}" for share in ours.shares_of(machine)]
-    sides = [f"{result.seconds:.1f} s, {result.gigabytes:.2f} GB" for result in (peer, ours)]
-    ratios = [f"{peer.seconds / ours.seconds:.1f}", f"{ours.gigabytes / peer.gigabytes:.2f}"]
+def row(name: str, ours: Result | None, peer: Result | None, machine: Machine) -> str:
+    """A side that did not run leaves dashes."""
+    sides = [f"{result.seconds:.1f} s, {result.gigabytes:.2f} GB" if result else "-" for result in (peer, ours)]
+    ratios = shares = ["-", "-"]
+    if ours:
+        shares = [f"{share:.0%}" for share in ours.shares_of(machine)]
+    if ours and peer:
+        ratios = [f"{peer.seconds / ours.seconds:.1f}", f"{ours.gigabytes / peer.gigabytes:.2f}"]
     return f"| `{name}` | {' | '.join([*sides, *ratios, *shares])} |"
 
 
@@ -93,12 +97,13 @@ def with_its_model(workload: Workload, changes: dict, is_offline: bool) -> Itera
         yield replace(workload, model=folder)
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=DEFAULT_WORKLOADS)
+    parser.add_argument("--side", choices=["both", "pawl", "peer"], default="both", help="which to run")
     add_common_arguments(parser)
     add_peer_arguments(parser)
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
 
     table = [
         f"| Workload | {options.peer} | pawl | Times faster | Share of memory | Sampling, of the limit | Training |",
@@ -106,12 +111,15 @@ def main() -> None:
     ]
     with prepared(options) as (machine, changes):
         for name in options.workloads:
-            if options.peer == "plain" and (WORKLOADS[name].turns > 1 or not WORKLOADS[name].is_forced):
+            needs_trl = WORKLOADS[name].turns > 1 or not WORKLOADS[name].is_forced
+            if needs_trl and options.peer == "plain" and options.side != "pawl":
                 print(f"  {name}: skipped, as the plain peer plays only single turns of set lengths")
                 continue
             with with_its_model(WORKLOADS[name], changes, is_offline=options.model in SHAPES) as workload:
                 trial = Trial("pawl", workload, options.dtype, 1 + options.steps)
-                table.append(row(name, shown(name, trial), at_its_best(name, trial, options), machine))
+                ours = shown(name, trial) if options.side != "peer" else None
+                peer = at_its_best(name, trial, options) if options.side != "pawl" else None
+                table.append(row(name, ours, peer, machine))
     print("", *table, sep="\n")
 
 

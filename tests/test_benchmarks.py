@@ -11,14 +11,14 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks import child, defaults, endurance, fit, gpu_check, gpu_report, limit, overlap, sides
+from benchmarks import child, defaults, endurance, fit, gpu_check, gpu_report, limit, overlap, sides, step_time
 from benchmarks.lengths import answer_lengths, ending_in_pawl
 from benchmarks.random_model import SHAPES, write_random_model
 from benchmarks.tensor_meter import TensorMeter
 from benchmarks.workloads import GPU_WORKLOADS, WORKLOADS, Workload, rows
+from pawl.model.sizing import Footprint
 from pawl.sampling.builtin import BuiltinSampler
 from pawl.sampling.sampler import Decoding, Request
-from pawl.model.sizing import Footprint
 from tests import tiny
 
 
@@ -46,6 +46,27 @@ def test_each_side_samples_and_trains_on_as_many_tokens(model, side, turns, monk
     monkeypatch.setattr("logging.root.handlers", [])
     workload = Workload(2, 20, 4, turns=turns, group_size=4, model=model)
     assert sides.run(sides.Trial(side, workload, "float32", steps=2, micro_batch=4)).answer_tokens == 8 * 4 * turns
+
+
+@pytest.mark.parametrize(
+    ("side", "cells"),
+    [
+        ("both", "6.0 s, 4.00 GB | 2.0 s, 1.00 GB | 3.0 | 0.25 | 10% | 20%"),
+        ("pawl", "- | 2.0 s, 1.00 GB | - | - | 10% | 20%"),
+        ("peer", "6.0 s, 4.00 GB | - | - | - | - | -"),
+    ],
+)
+def test_the_step_benchmark_runs_the_sides_asked_for_and_the_peer_at_its_best(side, cells, monkeypatch, capsys):
+    def measure(trial):
+        if trial.side == "pawl":
+            return sides.Result(2.0, 1.0, 1, [1.0, 1.0], [{"forward": 1, "backward": 1, "passes": []}])
+        return sides.Result({1: 9.0, 2: 6.0}[trial.micro_batch], 4.0, 1)
+
+    monkeypatch.setattr(step_time, "measure", measure)
+    monkeypatch.setattr(limit.Machine, "measure", lambda *_: limit.Machine(10, 1))
+    monkeypatch.setattr(step_time.hardware, "total_memory", lambda _: 10**11)
+    step_time.main(["--workloads", "reasoning", "--model", "tiny", "--micro-batches", "1", "2", "--side", side])
+    assert f"| `reasoning` | {cells} |" in capsys.readouterr().out
 
 
 def test_the_limit_counts_a_shared_token_once_and_the_head_only_where_it_predicts():
@@ -165,11 +186,11 @@ def test_the_gpu_check_finds_the_files_that_have_gpu_tests():
 
 def test_the_gpu_report_holds_qwen3_to_its_targets_and_names_the_kernels():
     work = [{"forward": 7, "backward": 7, "passes": []}]
-    ours = sides.Result(50.0, 20.0, 1, [10.0, 40.0], work, kernels={"attention": "triton"})
+    ours = sides.Result(50.0, 20.0, 1, [10.0, 40.0], work, kernels="triton")
     theirs = gpu_report.Outcome(replace(ours, seconds=300.0))
     row = gpu_report.Row("qwen3-4b", GPU_WORKLOADS["qwen3-4b"], gpu_report.Outcome(ours), "plain", theirs)
     text = gpu_report.report(torch.device("cpu"), torch.bfloat16, limit.Machine(1, 1), gpu_report.Outcome(), [row])
-    assert "| 6.0 (target met) | 70% (target met) | 35% (target missed) | attention: triton |" in text
+    assert "| 6.0 (target met) | 70% (target met) | 35% (target missed) | triton |" in text
 
 
 def test_a_child_that_fails_or_outlasts_its_time_is_reported():
@@ -185,13 +206,13 @@ def test_the_decoding_benchmark_gives_llama_cpp_each_type_of_weights_at_its_best
     from benchmarks import decoding
 
     program = tmp_path / "llama-batched-bench"
-    is_flash = 'sys.argv[sys.argv.index("--flash-attn") + 1] == "on"'
-    program.write_text(f"#!{sys.executable}\nimport json, sys\nprint(json.dumps({{'t_tg': 8 if {is_flash} else 4}}))")
+    seconds = "4 if {'off', '-kvu'} <= set(sys.argv) else 8"
+    program.write_text(f"#!{sys.executable} -S\nimport json, sys\nprint(json.dumps({{'t_tg': {seconds}}}))")
     program.chmod(0o755)
     workload = replace(decoding.WORKLOAD, model=model, answer_tokens=4)
-    table = decoding.table(*asyncio.run(decoding.race(workload, ["float32"], program, rounds=1)))
-    assert "| pawl, float32 |" in table
-    assert all(f"| llama.cpp, {weights}, flash attention off | 1000.0 |" in table for weights in ("f32", "bf16", "f16"))
+    table = decoding.table(*asyncio.run(decoding.race(workload, ["float32", "bfloat16"], program, rounds=1)))
+    assert "| pawl, float32 |" in table and "| pawl, bfloat16 |" in table
+    assert all(f"| llama.cpp, {weights}, `-fa off -kvu` | 1000.0 |" in table for weights in ("f32", "bf16", "f16"))
 
 
 def test_the_overlap_benchmark_has_every_answer_graded_and_trained_on(model):
