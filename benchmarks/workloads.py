@@ -89,10 +89,12 @@ def rows(workload: Workload, steps: int, tokenizer) -> list[dict]:
     template = len(tokenizer.apply_chat_template(_asked(""), add_generation_prompt=True, return_dict=False))
     result = []
     for index in range(steps * workload.prompts_per_step):
-        more = random.Random(index).choices(_SENTENCES, k=workload.prompt_tokens)
-        ids = tokenizer.encode(
-            " ".join([_SENTENCES[index % len(_SENTENCES)], *more]), add_special_tokens=False, verbose=False
-        )
+        generator = random.Random(index)
+        more = generator.choices(_SENTENCES, k=workload.prompt_tokens)
+        first = _SENTENCES[index % len(_SENTENCES)].split()
+        if index >= len(_SENTENCES):  # an earlier prompt starts with it
+            generator.shuffle(first)
+        ids = tokenizer.encode(" ".join([*first, *more]), add_special_tokens=False, verbose=False)
         result.append({"prompt": _asked(tokenizer.decode(ids[: workload.prompt_tokens - template]))})
     return result
 

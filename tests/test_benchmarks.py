@@ -39,6 +39,11 @@ def test_prompts_have_their_length_and_share_only_their_opening(model, workload)
     assert len({tuple(prompt[:5]) for prompt in prompts}) == len(prompts)
 
 
+def test_more_prompts_than_there_are_sentences_still_differ_from_their_first_words(model):
+    data = rows(Workload(512, 20, 1), 1, AutoTokenizer.from_pretrained(model))
+    assert len({tuple(row["prompt"][0]["content"].split()[:4]) for row in data}) > 500
+
+
 @pytest.mark.parametrize(("side", "turns"), [("pawl", 1), ("plain", 1), ("trl", 1), ("pawl", 3), ("trl", 3)])
 def test_each_side_samples_and_trains_on_as_many_tokens(model, side, turns, monkeypatch):
     if side == "trl":
