@@ -100,7 +100,7 @@ def test_the_backward_pass_keeps_no_dequantised_weight(base, bits):
     layer, kept = Policy(load(base, bits)).decoder.layers[0].mlp.up_proj, []
     with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
         assert layer(torch.ones(3, 32, requires_grad=True)).requires_grad
-    assert not kept
+    assert [tensor.shape for tensor in kept] == [(3, 32)]  # the input
 
 
 def test_a_cpu_with_an_inference_only_kernel_still_gets_gradients(tmp_path, monkeypatch):

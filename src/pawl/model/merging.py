@@ -16,7 +16,7 @@ from pawl.episode import Tokens
 from pawl.errors import RunError
 from pawl.model.hardware import dtype_name
 from pawl.model.lora import BASE, Adapter, weight_of
-from pawl.model.projections import Adapted, Projection
+from pawl.model.projections import PlainProjection, applying
 
 MAX_LOSS = 0.05
 """How far the merged model's predictions may be from the adapter's, as a share of the adapter's whole effect."""
@@ -60,8 +60,8 @@ def _predictions(model: Any, adapter: Adapter, sample: Tokens) -> Tensor:
     """Computed in float32 whatever the weights are stored in, so that only their rounding shows."""
     layers = {path: model.get_submodule(path) for path in adapter}
     with ExitStack() as stack:
-        projections = [Projection({path: layer}, kind=None) for path, layer in layers.items()]
-        stack.enter_context(Adapted(projections, adapter, torch.float32))
+        projections = [PlainProjection(path, layer) for path, layer in layers.items()]
+        stack.enter_context(applying(projections, [one.factors_of(adapter, torch.float32) for one in projections]))
         for layer in layers.values():
             stack.callback(delattr, layer, "forward")
         for part in _parts(model):

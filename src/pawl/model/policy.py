@@ -1,6 +1,6 @@
 """One copy of the base weights, run under whichever adapter each call names."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Protocol
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.utils import logging
 
 from pawl.episode import Tokens, Turn
 from pawl.errors import RunError
@@ -50,7 +51,7 @@ class Policy:
         quantized.take_over(model)
         self.footprint = Footprint.of(model, self.device, self.dtype)
         self.cache_owners: WeakSet[CacheOwner] = WeakSet()
-        expected = model(input_ids=torch.tensor(_TRIAL, device=self.device), use_cache=False).logits.float()
+        expected = _own_logits(model)
         if not expected.isfinite().all():
             raise RunError("The model's logits are not finite. If it runs in float16, set model.dtype: float32.")
 
@@ -153,6 +154,16 @@ class Policy:
                     parameter.data = parameter.data.clone()
 
 
-def _replace(forwards: dict[nn.Module, Callable[..., Any]]) -> None:
+def _own_logits(model: Any) -> Tensor:
+    """`transformers` would advise installing faster kernels, which the fast path has no use for."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity(logging.ERROR if is_tested(model) else verbosity)
+    try:
+        return model(input_ids=torch.tensor(_TRIAL, device=model.device), use_cache=False).logits.float()
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+def _replace(forwards: Mapping[Any, Callable[..., Any]]) -> None:
     for module, forward in forwards.items():
         vars(module)["forward"] = forward

@@ -56,6 +56,10 @@ class _Path:
     kept: list[_State] = field(default_factory=list)
 
 
+def _edge(sequence: Sequence, path: _Path, token: int) -> Edge:
+    return path.slots[-1] if path.slots else sequence.snapshot, token
+
+
 class KvCache:
     def __init__(self, storage: Storage, capacity: int, keep_finished: int) -> None:
         """`capacity` is in bytes, for blocks and states together. Memory is only taken as it is needed."""
@@ -151,12 +155,10 @@ class KvCache:
 
     def _follow(self, sequence: Sequence, path: _Path) -> None:
         """Extend `path` along as many of the sequence's tokens as the trie has already."""
-        parent = path.slots[-1] if path.slots else sequence.snapshot
         for token in sequence.tokens[len(path.slots) :]:
-            if (slot := self._children.get((parent, token))) is None:
+            if (slot := self._children.get(_edge(sequence, path, token))) is None:
                 break
             self._link(path, slot)
-            parent = slot
 
     def _skip_ahead(self, sequence: Sequence, path: _Path) -> bool:
         """Move `computed` past what others have computed. Returns whether it must now wait for the coming pass.
@@ -175,7 +177,7 @@ class KvCache:
         return False
 
     def _store(self, sequence: Sequence, path: _Path, token: int) -> None:
-        edge = path.slots[-1] if path.slots else sequence.snapshot, token
+        edge = _edge(sequence, path, token)
         slot = path.slots[-1] + 1 if self._room_at_end(path) else self._free.pop() * BLOCK_TOKENS
         self._children[edge] = slot
         self._edges[slot // BLOCK_TOKENS].append(edge)

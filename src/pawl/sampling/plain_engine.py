@@ -29,6 +29,7 @@ class PlainEngine:
         self._policy, self._limits, self._decode = policy, limits, decode
         parameters = inspect.signature(policy.decoder.forward).parameters
         self._keyword = next(keyword for keyword in _KEYWORDS if keyword in parameters)
+        self._cache: Any = None
         self.rest()
 
     @torch.inference_mode()
@@ -54,7 +55,7 @@ class PlainEngine:
         self._waiting: deque[Sequence] = deque()
         self._rows: dict[Sequence, int] = {}
         self._factors: list[Factors | None] = []
-        self._cache: Any = None
+        self._cache = None
         self._mask = torch.empty(0)
 
     def _admit(self) -> None:
