@@ -9,6 +9,7 @@ may launch at once.
 
 from contextlib import contextmanager
 from functools import cache
+from typing import NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -21,10 +22,37 @@ from triton.runtime.jit import JITFunction
 from pawl.model.kernels.cuda.kernels import CudaKernels
 
 
-@contextmanager
-def interpreted(capability=None):
-    """Triton is as it was afterwards, so the same process can still compile."""
+class Launch(NamedTuple):
+    kernel: JITFunction
+    grid: tuple
+    arguments: tuple
+    settings: dict
+
+
+def kernels_for(capability=None, processors=1):
     kernels = CudaKernels(torch.device("cpu"), capability)
+    kernels._card = kernels._card._replace(processors=processors)
+    return kernels
+
+
+@contextmanager
+def recorded(run=False):
+    """Yields a list that each launch is added to."""
+    launches, start = [], JITFunction.run
+
+    def record(kernel, *arguments, grid, warmup, **settings):
+        launches.append(Launch(kernel, grid, arguments, settings))
+        if run:
+            start(kernel, *arguments, grid=grid, warmup=warmup, **settings)
+
+    with patch.object(JITFunction, "run", record):
+        yield launches
+
+
+@contextmanager
+def interpreted(capability=None, processors=1):
+    """Triton is as it was afterwards, so the same process can still compile."""
+    kernels = kernels_for(capability, processors)
     # The interpreter would patch the language again for each launch and inner call, and undo only some of that.
     language = interpreter._patch_lang(_modules_to_patch)
     try:

@@ -12,13 +12,13 @@ triton = pytest.importorskip("triton")
 
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import JITFunction, create_function_from_signature
+from triton.runtime.jit import create_function_from_signature
 
 from pawl.model.kernels.check import Sizes
-from pawl.model.kernels.cuda.kernels import CudaKernels
 from pawl.model.kernels.operands import Gates, Norm, Rotation, Scoring
 from pawl.model.packed import PackedBatch
 from pawl.model.paged import CacheShape, Chunk, PagedBatch, Storage
+from tests.model.kernels.interpreted import kernels_for, recorded
 
 CPU = torch.device("cpu")
 MODELS = {
@@ -28,20 +28,6 @@ MODELS = {
     "phi3-mini": Sizes(3072, 32, 32, 96, 96, Scoring(0.102, window=2047), "silu"),
     "smollm2": Sizes(576, 9, 3, 64, 64, Scoring(0.125), "silu"),
 }
-
-
-class Launch(NamedTuple):
-    kernel: JITFunction
-    grid: tuple
-    arguments: tuple
-    settings: dict
-
-    def source(self, capability):
-        """What Triton's own launcher would compile, specialised in the same way."""
-        backend = make_backend(GPUTarget("cuda", capability, 32))
-        bind = create_function_from_signature(self.kernel.signature, self.kernel.params, backend)
-        options, *rest = self.kernel._pack_args(backend, self.settings, *bind(*self.arguments, **self.settings))
-        return ASTSource(self.kernel, *rest), backend.target, vars(options)
 
 
 class Built(NamedTuple):
@@ -54,20 +40,22 @@ class Built(NamedTuple):
 
 
 def launches(calls, capability, *arguments):
-    found, kernels = [], CudaKernels(CPU, divmod(capability, 10))
-    kernels._card = kernels._card._replace(processors=100)
-
-    def record(kernel, *arguments, grid, warmup, **settings):
-        found.append(Launch(kernel, grid, arguments, settings))
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(JITFunction, "run", record)
-        calls(kernels, *arguments)
+    with recorded() as found:
+        calls(kernels_for(divmod(capability, 10), processors=100), *arguments)
     return found
 
 
+def source(launch, capability):
+    """What Triton's own launcher would compile, specialised in the same way."""
+    kernel, _, arguments, settings = launch
+    backend = make_backend(GPUTarget("cuda", capability, 32))
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    options, *rest = kernel._pack_args(backend, settings, *bind(*arguments, **settings))
+    return ASTSource(kernel, *rest), backend.target, vars(options)
+
+
 def build(launch, capability):
-    compiled = triton.compile(*launch.source(capability))
+    compiled = triton.compile(*source(launch, capability))
     command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", compiled.metadata_group[f"{compiled.name}.cubin"]]
     usage = re.search(r"REG:(\d+) STACK:(\d+)", subprocess.check_output(command, text=True))
     return Built(compiled.name, compiled.metadata.shared, *map(int, usage.groups()), compiled.asm["ptx"])

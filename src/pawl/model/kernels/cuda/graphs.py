@@ -1,5 +1,8 @@
 """CUDA graphs. A decoding pass is hundreds of small kernels, and Python takes longer to launch them than they run."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from weakref import WeakSet
 
 import torch
@@ -25,19 +28,29 @@ class Graphs:
     def capture(self, run: Pass) -> Pass:
         graph, sibling = torch.cuda.CUDAGraph(), next(iter(self._living), None)
         with torch.cuda.device(self._device):
-            main = torch.cuda.current_stream()
-            self._stream.wait_stream(main)
-            with torch.cuda.stream(self._stream):
-                run()  # Triton loads its kernels, and cuBLAS makes this stream's workspace, outside the graph
+            # Triton loads its kernels here. This is not on the capture's stream, so that cuBLAS takes that stream's
+            # workspace from the pool: PyTorch frees it with any one graph, and only in the pool does it stay mapped.
+            run()
             pool = None if sibling is None else sibling.pool()
             # Other threads may be using the device, for a reward model say.
             recording = torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local")
-            # The outer context puts the stream back even if ending the capture fails.
-            with torch.cuda.stream(self._stream), recording:
+            # The stream's own context puts the old one back even if ending the capture fails.
+            with _no_collection(), torch.cuda.stream(self._stream), recording:
                 output = run()
-            main.wait_stream(self._stream)
         self._living.add(graph)
         return _Replay(graph, run, output)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Garbage may hold an old graph, and CUDA forbids destroying one during a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Replay:
