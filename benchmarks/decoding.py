@@ -19,6 +19,7 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks import llama_cpp
+from benchmarks.torch_compile import CompiledSide
 from benchmarks.workloads import ALPHA, MODEL, RANK, Workload, rows
 from pawl.config.settings import ModelConfig, SamplingConfig
 from pawl.jobs.blueprint import Blueprint
@@ -73,8 +74,10 @@ def _trained_adapter(skeleton) -> Adapter:
     return adapter
 
 
-async def race(workload: Workload, dtypes: list[str], program: Path, rounds: int) -> tuple[dict, dict]:
-    """Seconds a pass in each round: pawl's by dtype, and llama.cpp's by weights and the flags that were fastest."""
+async def race(
+    workload: Workload, dtypes: list[str], program: Path, rounds: int, with_torch_compile: bool = False
+) -> tuple[dict, dict]:
+    """Seconds a pass in each round: pawl's by dtype, and the peers' by name. llama.cpp gets its fastest flags."""
     ours, theirs = defaultdict(list), defaultdict(list)
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -90,21 +93,24 @@ async def race(workload: Workload, dtypes: list[str], program: Path, rounds: int
             llama_cpp.write_gguf(AutoConfig.from_pretrained(workload.model), weights, file)
             timed = partial(llama_cpp.seconds_a_pass, program, file, workload, torch.get_num_threads())
             flags = min(llama_cpp.FLAGS, key=timed)
-            peers[weights, flags] = partial(timed, flags)
+            peers[f"llama.cpp, {weights}, `{flags}`"] = partial(timed, flags)
+        for dtype in dtypes if with_torch_compile else ():
+            compiled = CompiledSide(workload, dtype)
+            print(f"torch.compile took {compiled.compile_seconds:.0f} s for {dtype}", flush=True)
+            peers[f"`torch.compile`, {dtype}"] = compiled.seconds_a_pass
         for number in range(rounds):
             print(f"Round {number + 1} of {rounds}", flush=True)
             for dtype, side in sides.items():
                 ours[dtype].append(await side.seconds_a_pass())
-            for setting, peer in peers.items():
-                theirs[setting].append(peer())
+            for name, peer in peers.items():
+                theirs[name].append(peer())
     return ours, theirs
 
 
 def table(ours: dict, theirs: dict) -> str:
     header = ["Engine", "Median ms a pass", "Range", *(f"Times as long as pawl in {dtype}" for dtype in ours)]
     lines = [header, ["---"] * len(header)]
-    entries = {f"pawl, {dtype}": seconds for dtype, seconds in ours.items()}
-    entries |= {f"llama.cpp, {weights}, `{flags}`": seconds for (weights, flags), seconds in theirs.items()}
+    entries = {f"pawl, {dtype}": seconds for dtype, seconds in ours.items()} | theirs
     for name, seconds in entries.items():
         spread = f"{1e3 * min(seconds):.1f} to {1e3 * max(seconds):.1f}"
         ratios = [f"{median(seconds) / median(own):.2f}" for own in ours.values()]
@@ -120,6 +126,7 @@ def main() -> None:
     parser.add_argument("--dtypes", nargs="+", choices=WEIGHTS, default=native, help="pawl's")
     parser.add_argument("--model", default=MODEL, help="a Llama whose head is its embedding")
     parser.add_argument("--answer-tokens", type=int, default=WORKLOAD.answer_tokens)
+    parser.add_argument("--torch-compile", action="store_true", help="as a further peer; it compiles for minutes")
     options = parser.parse_args()
     program = options.llama_cpp.resolve() / llama_cpp.PROGRAM
     if not program.is_file():
@@ -129,7 +136,7 @@ def main() -> None:
 
     workload = replace(WORKLOAD, model=options.model, answer_tokens=options.answer_tokens)
     print(f"{hardware.describe(_CPU)}: {workload.answers} answers of {workload.answer_tokens} tokens")
-    print(table(*asyncio.run(race(workload, options.dtypes, program, options.rounds))))
+    print(table(*asyncio.run(race(workload, options.dtypes, program, options.rounds, options.torch_compile))))
 
 
 if __name__ == "__main__":

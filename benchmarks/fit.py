@@ -1,4 +1,4 @@
-"""Whether real jobs fit: a 4-bit base, groups of 8 long episodes, and the sizes that `auto` picks for a small GPU.
+"""Whether real jobs fit: a 4-bit base, long episodes, and the sizes that `auto` picks for a small GPU.
 
 On CUDA the whole model runs under a cap on memory. Elsewhere two shallow ones do, and their peaks are extrapolated.
 """
@@ -6,10 +6,8 @@ On CUDA the whole model runs under a cap on memory. Elsewhere two shallow ones d
 import argparse
 import random
 import tempfile
-from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from itertools import chain
 from pathlib import Path
 
 import torch
@@ -26,12 +24,13 @@ from pawl.model.lora import BASE, copy_adapter, fresh_adapter, tensors
 from pawl.model.policy import Policy
 from pawl.model.sizing import Footprint
 from pawl.model.targets import linear_layers
-from pawl.sampling.engine import Engine, Limits
+from pawl.sampling.engine import Engine
 from pawl.sampling.sampler import Decoding, Request
+from pawl.sampling.scheduler import Limits
 from pawl.sampling.sequence import Sequence, Snapshot
 
 ON_GPU = DEVICE.type == "cuda"
-DEPTHS, EPISODES, PROMPT_TOKENS, LAST_TOKENS = (2, 3), 64, 256, 72
+DEPTHS, PROMPT_TOKENS = (2, 3), 256
 
 
 @dataclass(frozen=True)
@@ -48,52 +47,50 @@ def prose(count: int) -> tuple[int, ...]:
     return tuple(random.choices(range(1000), k=count))
 
 
-def sample(policy: Policy, learner: Learner, job: Job) -> Iterator[None]:
-    """The cache at its fullest: the last tokens of episodes that share nothing. Yields after prefill and decoding."""
+def sample(policy: Policy, learner: Learner, job: Job) -> int:
+    """The largest pass, which is full of prompts. Returns the bytes of the cache that it fills."""
     footprint, snapshot = policy.footprint, Snapshot(copy_adapter(learner.adapter, policy.device, policy.dtype), 0)
     engine = Engine(policy, Limits(footprint.max_batch_size, footprint.cache_tokens, footprint.token_budget), None)
-    count = min(EPISODES, footprint.cache_tokens // job.episode_tokens)
-    prompts = [prose(job.episode_tokens - LAST_TOKENS) for _ in range(count)]
-    sequences = [Sequence(Request(prompt, Decoding(LAST_TOKENS), "", 0), snapshot) for prompt in prompts]
-    engine.step(sequences)
-    while not sequences[-1].sampled:
-        engine.step([])
-    yield
-    engine.step([])
-    yield
+    prompts = [prose(PROMPT_TOKENS) for _ in range(footprint.token_budget // PROMPT_TOKENS + 1)]
+    engine.step([Sequence(Request(prompt, Decoding(job.episode_tokens), "", 0), snapshot) for prompt in prompts])
+    return engine.scheduler.cache.nbytes
 
 
-def train(policy: Policy, learner: Learner, job: Job) -> Iterator[None]:
+def train(policy: Policy, learner: Learner, job: Job) -> None:
     """A step on the fullest pack that the budget allows, with at least one whole episode."""
     prompt, budget = prose(PROMPT_TOKENS), policy.footprint.token_budget
     lengths = [job.episode_tokens - PROMPT_TOKENS]
     while (left := budget - PROMPT_TOKENS - sum(lengths)) > 1:
         lengths.append(min(left, lengths[0]))
     learner.imitate([Example((Turn(prompt, prose(n), (0.0,) * n, 0, "length"),), (1.0,)) for n in lengths], 1e-5)
-    yield
 
 
 def peaks(settings: ModelConfig, job: Job, footprint: Footprint) -> list[int]:
-    """In bytes, for training, prefill and decoding. Each grows with the depth at a rate of its own."""
-    policy = Policy(loading.load_model(settings, DEVICE, torch.bfloat16))
-    policy.footprint = footprint
-    held = [*policy.model.parameters(), *policy.model.buffers()]
-    held += [weight.quant_state.absmax for weight in held if getattr(weight, "quant_state", None)]
-    found = []
+    """In bytes: for training, and for sampling without its cache. Each grows with the depth at a rate of its own."""
+    model = loading.load_model(settings, DEVICE, torch.bfloat16)
     with ExitStack() as stack:
-        meter = None if ON_GPU else stack.enter_context(as_on_a_gpu()) or stack.enter_context(TensorMeter())
-        learner = Learner(policy, fresh_adapter(linear_layers(policy.model), 16, 32, 0), BASE, Config(model=settings))
+        policy = Policy(model) if ON_GPU else stack.enter_context(as_on_a_gpu(model))
+        policy.footprint = footprint
+        held = [*model.parameters(), *model.buffers()]
+        held += [weight.quant_state.absmax for weight in held if getattr(weight, "quant_state", None)]
+        meter = None if ON_GPU else stack.enter_context(TensorMeter())
+
+        def peak_since_last() -> int:
+            if meter:
+                peak, meter.peak = meter.peak, 0
+                return peak + sum(tensor.nbytes for tensor in held)
+            peak = torch.cuda.max_memory_allocated()
+            torch.cuda.reset_peak_memory_stats()
+            return peak
+
+        learner = Learner(policy, fresh_adapter(linear_layers(model), 16, 32, 0), BASE, Config(model=settings))
         for tensor in tensors(learner.adapter):  # as after a first step
             tensor.grad = torch.zeros_like(tensor)
         learner.optimizer.step(0.0)
-        for _ in chain(train(policy, learner, job), sample(policy, learner, job)):
-            if meter:
-                found.append(meter.peak + sum(tensor.nbytes for tensor in held))
-                meter.peak = 0
-            else:
-                found.append(torch.cuda.max_memory_allocated())
-                torch.cuda.reset_peak_memory_stats()
-    return found
+        train(policy, learner, job)
+        training = peak_since_last()
+        cache = sample(policy, learner, job)
+        return [training, peak_since_last() - cache]
 
 
 def row(name: str, job: Job, folder: Path) -> str:
@@ -112,15 +109,11 @@ def row(name: str, job: Job, folder: Path) -> str:
 
     packed = max(job.episode_tokens, token_budget(Config(model=settings(1)).train, footprint))
     size = sum(tensor.numel() for tensor in tensors(fresh_adapter(linear_layers(skeleton), 16, 32, 0)))
-    cached, checkpointing = (
-        min(EPISODES * job.episode_tokens, footprint.cache_tokens),
-        footprint.needs_checkpointing(packed),
-    )
-    estimate = footprint.peak(size, cached, packed, checkpointing)
-    sizes = f"{packed:,}{', checkpointed' * checkpointing} | {cached:,}"
-    memory = " | ".join(f"{peak / 1e9:.1f} GB" for peak in found)
+    checkpointing = footprint.needs_checkpointing(packed)
+    excess = footprint.peak(size, 0, packed, checkpointing) / found[0] - 1
+    training, sampling = (f"{peak / 1e9:.1f} GB" for peak in found)
     title = f"{name}, {job.episode_tokens:,} tokens, {job.gigabytes} GB"
-    return f"| {title} | {sizes} | {memory} | {estimate / max(found) - 1:+.0%} |"
+    return f"| {title} | {packed:,}{', checkpointed' * checkpointing} | {training} | {excess:+.0%} | {sampling} |"
 
 
 if __name__ == "__main__":
@@ -128,11 +121,7 @@ if __name__ == "__main__":
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     names = parser.parse_args().jobs
     print("Measured on the GPU." if ON_GPU else f"Extrapolated from {DEPTHS[0]} and {DEPTHS[1]} layers on a CPU.")
-    print(
-        "| Job | Tokens in a pack | Tokens cached | Training | Prefill | Decoding | Estimate |",
-        "|---" * 7 + "|",
-        sep="\n",
-    )
+    print("| Job | Tokens in a pack | Training | Estimate | Sampling, less its cache |", "|---" * 5 + "|", sep="\n")
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             print(row(name, JOBS[name], Path(folder)), flush=True)

@@ -44,6 +44,7 @@ SHAPES = {
         "qwen3_5_text", 248_320, 2560, 9216, 32, 16, 4, head_dim=256, **_linear_attention(16, 32, 128)
     ),
     "hybrid": _shape("qwen3_5_text", 49_152, 512, 1536, 16, 8, 2, head_dim=64, **_linear_attention(8, 8, 64)),
+    "shallow": _shape("llama", 1024, 512, 1536, 4, 8, 8),  # much cache for little arithmetic
     # To test the benchmarks themselves.
     "tiny": _shape("llama", 1024, 64, 128, 2, 4, 2),
     "tiny-qwen3": _shape("qwen3", 1024, 64, 128, 2, 2, 1, head_dim=32),

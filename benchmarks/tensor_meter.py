@@ -9,14 +9,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from pawl.model import attention, head, tiles
-from pawl.sampling.stride import Pace
+from pawl.model import logprobs
+from pawl.model.policy import Policy
 
 _COSTLY = ("mm", "bmm", "matmul", "linear", "gemm_4bit", "gemv_4bit", "dequantize_4bit")
 
 
 class TensorMeter(TorchDispatchMode):
-    """Counts the tensors made under it while they live. Products and attention give zeros of the right shape."""
+    """Counts the tensors made under it while they live. Products give zeros of the right shape."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -26,13 +26,15 @@ class TensorMeter(TorchDispatchMode):
         name, inputs = operator.overloadpacket.__name__, (arguments, options or {})
         if name == "addmm_":
             return arguments[0]
-        if name in _COSTLY or "scaled_dot_product" in name:
+        if name in _COSTLY:
             shapes, keywords = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), inputs)
             result = tree_map_only(
                 torch.Tensor, lambda t: torch.zeros_like(t, device="cpu"), operator(*shapes, **keywords)
             )
         else:
             result = operator(*arguments, **options or {})
+        if "empty" in name:  # for a kernel that will not run
+            result.zero_()
         given = {leaf.untyped_storage() for leaf in tree_leaves(inputs) if torch.is_tensor(leaf)}
         for storage in {leaf.untyped_storage() for leaf in tree_leaves(result) if torch.is_tensor(leaf)} - given:
             self._add(storage.nbytes())
@@ -45,13 +47,16 @@ class TensorMeter(TorchDispatchMode):
 
 
 @contextmanager
-def as_on_a_gpu() -> Iterator[None]:
-    """Wherever pawl chooses by the device in a way that changes memory."""
-    pace, logits = Pace.on(torch.device("cuda")), head.chunk_logits(on_cpu=False)
+def as_on_a_gpu(model) -> Iterator[Policy]:
+    """A policy on the CUDA kernels, which make their tensors and are then not launched."""
+    from triton.runtime.jit import JITFunction
+
+    from pawl.model.kernels.cuda.kernels import CudaKernels
+
+    logits = logprobs.chunk_logits(on_cpu=False)
     with (
-        patch("pawl.model.layout.CPU", tiles.GPU),
-        patch.object(Pace, "on", lambda device: pace),
-        patch.object(head, "chunk_logits", lambda on_cpu: logits),
-        patch.object(attention, "_by_products", lambda scale, softcap, *rest: attention._fused(scale, *rest)),
+        patch.object(JITFunction, "run", lambda *_, **__: None),
+        patch.object(logprobs, "chunk_logits", lambda on_cpu: logits),
+        patch.object(Policy, "_agrees", lambda *_: True),
     ):
-        yield
+        yield Policy(model, CudaKernels(model.device))

@@ -50,7 +50,8 @@ class Bench:
     def __init__(self, stage: Stage, learner: Learner) -> None:
         self._stage, self._learner, self._seen = stage, learner, []
         embedding = stage.policy.model.get_input_embeddings()
-        embedding.register_forward_hook(lambda _, inputs, __: self._seen.append(inputs[0].numel()))
+        # Graphs are captured on padding, which is token 0.
+        embedding.register_forward_hook(lambda _, inputs, __: self._seen.append(int(inputs[0].count_nonzero())))
 
     async def measured(self, work):
         self._seen.clear()

@@ -11,11 +11,12 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks import child, defaults, endurance, fit, gpu_check, gpu_report, limit, overlap, sides, step_time
+from benchmarks import child, defaults, endurance, fit, gpu_check, gpu_report, limit, long_episodes, overlap, sides, step_time
 from benchmarks.lengths import answer_lengths, ending_in_pawl
 from benchmarks.random_model import SHAPES, write_random_model
 from benchmarks.tensor_meter import TensorMeter
 from benchmarks.workloads import GPU_WORKLOADS, WORKLOADS, Workload, rows
+from pawl.model import hardware
 from pawl.model.sizing import Footprint
 from pawl.sampling.builtin import BuiltinSampler
 from pawl.sampling.sampler import Decoding, Request
@@ -243,9 +244,16 @@ def test_the_tensor_meter_counts_what_is_alive_at_once_and_views_not_at_all():
 
 def test_the_benchmark_of_what_fits_gives_a_row(tmp_path, monkeypatch):
     pytest.importorskip("bitsandbytes")
-    monkeypatch.setattr(fit, "EPISODES", 2)
+    pytest.importorskip("triton")
     monkeypatch.setattr(Footprint, "token_budget", 400)
-    assert "| 400 | 600 |" in fit.row("tiny", fit.Job(8, 300, 2), tmp_path)
+    assert "300 tokens, 2 GB | 400 | 0.0 GB |" in fit.row("tiny", fit.Job(8, 300, 2), tmp_path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_benchmark_of_long_episodes_counts_the_cache_of_a_whole_group(model):
+    found = long_episodes.measure(model, "sample", 600)
+    per_token = 2 * 2 * 2 * 16 * hardware.choose_dtype("auto", torch.device("cpu")).itemsize
+    assert found["cache"] == pytest.approx(8 * 600 * per_token, rel=0.02)
 
 
 def test_a_race_ends_at_its_goal(project, monkeypatch):

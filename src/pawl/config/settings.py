@@ -158,7 +158,7 @@ class SamplingConfig(Section):
     max_batch_size: PositiveInt | Auto = "auto"
     """Answers decoded at once."""
     cache_tokens: PositiveInt | Auto = "auto"
-    """The most tokens that the key-value cache holds. Answers wait until there is room for them."""
+    """The most tokens that the key-value cache holds. When it is full, the newest answers wait or are put back."""
 
     @field_validator("urls", mode="before")
     @classmethod

@@ -54,7 +54,7 @@ def test_a_processor_with_bfloat16_instructions_gets_them():
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 1, 1), (17, 200, 33), (64, 97, 576), (65, 16, 1000), (200, 450, 800), (300, 5, 3)]
+    "shape", [(0, 5, 3), (1, 1, 1), (17, 200, 33), (64, 97, 576), (65, 16, 1000), (200, 450, 800), (300, 5, 3)]
 )
 def test_products_of_any_shape_are_right_and_the_same_on_any_number_of_threads(shape):
     (rows, outputs, inputs), kernels, threads = shape, kernels_for(torch.float32), torch.get_num_threads()

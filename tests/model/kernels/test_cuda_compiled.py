@@ -21,6 +21,9 @@ from pawl.model.paged import CacheShape, Chunk, PagedBatch, Storage
 from tests.model.kernels.interpreted import kernels_for, recorded
 
 CPU = torch.device("cpu")
+SHARED_MEMORY = {75: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}
+"""For one program. An A100 has more, but the A10, L4 and RTX 4090 get the same tiles."""
+MOST_SPILLED = 128
 MODELS = {
     "qwen3-4b": Sizes(2560, 32, 8, 128, 128, Scoring(0.088), "silu"),
     "qwen3.5-4b": Sizes(2560, 16, 4, 256, 64, Scoring(0.0625), "silu", (16, 32, 128, 128, 4)),
@@ -111,3 +114,32 @@ def recurrent(kernels, sizes, dtype, tokens=48):
         mixed = kernels.convolve_paged(x, x.new_empty(taps, x.shape[1]), batch, tokens % 2)
         q, k, v = mixed.unflatten(1, (-1, width)).split([key_heads, key_heads, heads], dim=1)
         kernels.delta_rule_paged(q, k, v, gates, batch, tokens % 2)
+
+
+def check_limits(calls, name, capability, dtype):
+    built = [build(launch, capability) for launch in launches(calls, capability, MODELS[name], dtype)]
+    over = [one[:4] for one in built if one.shared > SHARED_MEMORY[capability] or one.spilled > MOST_SPILLED]
+    assert not over
+    return built
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.parametrize(
+    ("calls", "name"),
+    [(calls, "qwen3-4b") for calls in (elementwise, int8, training, sampling)]
+    + [(calls, "qwen3.5-4b") for calls in (training, sampling, recurrent)],
+)
+def test_a_model_s_kernels_fit_the_card_and_multiply_on_tensor_cores(calls, name, capability):
+    built = check_limits(calls, name, capability, torch.bfloat16 if capability >= 80 else torch.float16)
+    assert bool(built) == ((calls, capability) != (training, 75))  # a T4 trains through SDPA
+    products = [one for one in built if one.name in ("_attend", "_forward", "_to_queries", "_to_keys", "_multiply")]
+    assert capability == 75 or all("mma" in one.ptx for one in products)
+
+
+@pytest.mark.parametrize("calls", [elementwise, training, sampling, recurrent])
+def test_another_number_of_tokens_compiles_nothing_more(calls):
+    def variants(tokens):
+        found = launches(calls, 80, MODELS["qwen3.5-4b"], torch.bfloat16, tokens)
+        return {source(launch, 80)[0].hash() for launch in found}
+
+    assert variants(17) | variants(32) | variants(47) <= variants(48)

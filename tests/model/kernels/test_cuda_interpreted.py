@@ -1,5 +1,7 @@
 """The CUDA kernels' own code, run on a CPU by Triton's interpreter, against the plain kernels."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 
@@ -16,7 +18,7 @@ from pawl.sampling.sampler import Decoding
 from tests import tiny
 from tests.model.kernels.interpreted import interpreted, recorded
 from tests.sampling.test_builtin import ROOMY, SYSTEM
-from tests.sampling.test_engine import ask, count_captures, finish, sampled
+from tests.sampling.test_engine import Operators, ask, count_captures, finish, sampled
 
 CPU = torch.device("cpu")
 TURING, AMPERE = (7, 5), (8, 0)
@@ -81,6 +83,26 @@ def test_the_engine_and_a_training_step_give_what_they_do_on_the_plain_kernels(a
     assert sampled(turns) == sampled(expected)
     torch.testing.assert_close([t.logprobs for t in turns], [t.logprobs for t in expected], atol=1e-4, rtol=0)
     torch.testing.assert_close(step, training_step(plain, turns, adapter), atol=2e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("architecture", "for_two_layers"), [("qwen3", 46), ("qwen3_5_text", 47)])
+def test_a_decoding_pass_launches_few_kernels_and_copies_none_of_the_cache(architecture, for_two_layers):
+    def decoding_pass(pairs, context):
+        kinds = tiny.FAST[architecture].get("layer_types", ["full_attention"] * 2) * pairs
+        with interpreted() as kernels:
+            kernels.can_capture = True
+            policy = Policy(tiny.model(architecture, num_hidden_layers=2 * pairs, layer_types=kinds), kernels)
+            engine = Engine(policy, ROOMY, None)
+            engine.step(ask([(7,) * context], Decoding(9), tiny.adapter(policy.model)))
+            engine.step([])
+        with recorded() as launches, Operators() as operators, patch("pawl.sampling.engine.sample"):
+            engine.step([])
+        return len(launches) + sum("empty" not in name for name in operators.names), operators
+
+    (shallow, short), (_, long), (deep, _) = decoding_pass(1, 2), decoding_pass(1, 70), decoding_pass(2, 2)
+    assert deep - shallow == for_two_layers
+    assert short.names == long.names and short.bytes_written == long.bytes_written
+    assert not {"item", "_local_scalar_dense", "is_nonzero", "nonzero"} & set(long.names)
 
 
 def test_few_graphs_serve_every_batch_size_with_little_padding():

@@ -44,7 +44,8 @@ class CpuKernels(Kernels):
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, update: Update | None = None) -> Tensor:
         has_few_rows = len(x) <= _FEW_ROWS or self._is_capturing
-        if not has_few_rows and self._dtype == torch.bfloat16:  # oneDNN has the matrix units, where there are any
+        # oneDNN has the matrix units, where there are any.
+        if not len(x) or (not has_few_rows and self._dtype == torch.bfloat16):
             return super().linear(x, weight, bias, update)
         x, weight, output = x.contiguous(), weight.contiguous(), self._empty(len(x), len(weight))
         low, up = (update.low.contiguous(), update.up.contiguous()) if update else (None, None)
@@ -57,7 +58,7 @@ class CpuKernels(Kernels):
         return output
 
     def matmul(self, a: Tensor, b: Tensor, into: Tensor | None = None) -> Tensor:
-        if self._dtype == torch.bfloat16:
+        if not a.numel() or self._dtype == torch.bfloat16:
             return super().matmul(a, b, into)
         output = self._empty(len(a), b.shape[1]) if into is None else into
         self._matmul([(a, b)], None, output, accumulate=into is not None)
