@@ -87,7 +87,12 @@ def row(folder: str, tokens: int) -> str:
 
     sampling, training = in_a_child("sample"), in_a_child("train")["peak"]
     peak, cache = sampling["peak"], sampling["cache"]
-    cells = [f"{cache / 1e6:,.0f} MB", f"{peak / cache:.2f}", f"{training / 1e6:,.0f} MB", f"{training / tokens / 1e3:.0f} kB"]
+    cells = [
+        f"{cache / 1e6:,.0f} MB",
+        f"{peak / cache:.2f}",
+        f"{training / 1e6:,.0f} MB",
+        f"{training / tokens / 1e3:.0f} kB",
+    ]
     return f"| {tokens:,} | {' | '.join(cells)} |"
 
 
@@ -96,7 +101,11 @@ if __name__ == "__main__":
     parser.add_argument("--shape", choices=SHAPES, default="shallow")
     parser.add_argument("--tokens", nargs="+", type=int, default=[2000, 4000, 8000, 16000])
     options = parser.parse_args()
-    print("| Tokens an episode | Cache held | Sampling, times the cache | Training | For each token |", "|---" * 5 + "|", sep="\n")
+    print(
+        "| Tokens an episode | Cache held | Sampling, times the cache | Training | For each token |",
+        "|---" * 5 + "|",
+        sep="\n",
+    )
     with tempfile.TemporaryDirectory() as folder:
         write_random_model(options.shape, Path(folder))
         for tokens in options.tokens:

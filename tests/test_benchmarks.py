@@ -11,7 +11,19 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks import child, defaults, endurance, fit, gpu_check, gpu_report, limit, long_episodes, overlap, sides, step_time
+from benchmarks import (
+    child,
+    defaults,
+    endurance,
+    fit,
+    gpu_check,
+    gpu_report,
+    limit,
+    long_episodes,
+    overlap,
+    sides,
+    step_time,
+)
 from benchmarks.lengths import answer_lengths, ending_in_pawl
 from benchmarks.random_model import SHAPES, write_random_model
 from benchmarks.tensor_meter import TensorMeter

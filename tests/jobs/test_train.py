@@ -85,10 +85,18 @@ def test_a_sample_that_is_cut_off_says_so_once(trained, caplog):
 
 
 def test_the_plain_path_trains_and_says_so(project, tmp_path, caplog):
+    untested = tiny.save(tmp_path / "untested", "cohere")
+    result = pawl.train(project, f"model.name={untested}", "gate.enabled=false", "train.max_steps=2")
+    assert "plain path, because cohere" in caplog.text
+    assert manifest(result.run_dir)["model"]["path"] == "plain"
+    assert any(outcome(result.run_dir)[0]["base_model.model.model.layers.0.self_attn.q_proj.lora_B.weight"][0])
+
+
+def test_a_hybrid_model_trains_on_the_fast_path_and_the_run_names_its_kernels(project, tmp_path, caplog):
     hybrid = tiny.save(tmp_path / "hybrid", "qwen3_5_text")
     result = pawl.train(project, f"model.name={hybrid}", "gate.enabled=false", "train.max_steps=2")
-    assert "plain path, because qwen3_5_text" in caplog.text
-    assert manifest(result.run_dir)["model"]["path"] == "plain"
+    assert "fast path, with compiled C kernels" in caplog.text
+    assert manifest(result.run_dir)["hardware"]["kernels"] == "compiled C"
     weights = outcome(result.run_dir)[0]
     for layer in ("in_proj_qkv", "in_proj_z", "out_proj"):
         assert any(weights[f"base_model.model.model.layers.0.linear_attn.{layer}.lora_B.weight"][0])

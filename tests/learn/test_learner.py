@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -187,7 +188,7 @@ def run_out_of_memory(policy, when):
         raise torch.OutOfMemoryError
 
     def watch(layer, _, output):
-        if output.requires_grad and when(output.shape[1], "forward" in vars(layer)):
+        if output.requires_grad and when(len(output), isinstance(layer.forward, partial)):
             output.register_hook(fail)
 
     policy.decoder.layers[0].register_forward_hook(watch)

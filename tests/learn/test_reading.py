@@ -21,7 +21,7 @@ PROMPT = (5, 6, 7)
 def next_logits(policy, adapter):
     with policy.using(adapter):
         hidden, positions, _ = policy.states([tiny.turn(PROMPT, [0])])
-    return policy.head.logits(hidden[positions])
+    return hidden[positions] @ policy.head.linear.weight.float().T
 
 
 @pytest.mark.parametrize("filters", [{"top_p": 0.8}, {"top_k": 5}, {"min_p": 0.2, "top_k": 40, "top_p": 0.7}])

@@ -24,6 +24,7 @@ from pawl.sampling.scheduler import Limits
 from pawl.threads import Worker
 from tests import tiny
 from tests.playing import FORGETFUL, play, prompter, row
+from tests.sampling.test_builtin import count_tokens
 
 ROOMY = Limits(batch_size=64, cache_tokens=10_000, prefill_tokens=1000)
 DELETING = FORGETFUL.replace("split('</think>')[-1]", "split('<think>')[0]")
@@ -132,7 +133,7 @@ def played(policy, prompts, adapter=BASE, engine=ROOMY, turns=3):
             player = Player(sampler, prompts, world(pause=0.002), limits(max_turns=turns), "policy", decoding, 3, 0)
             group = await player.play(row(), 0)
             await asyncio.sleep(0)
-            assert sampler._engine is None
+            assert not policy.free_caches()
             return [episode.turns for episode in group.episodes]
 
     return asyncio.run(main())
@@ -156,7 +157,7 @@ def test_sampler_and_trainer_agree_on_every_turn(architecture, deletes):
     template = DELETING if deletes else tiny.CHAT_TEMPLATE
     policy = Policy(tiny.model(architecture))
     episodes = played(policy, prompter(template, max_completion_length=10))
-    assert policy.shares_prefixes == (architecture != "qwen3_5_text")
+    assert policy.shares_prefixes == (architecture != "cohere")
     assert [continues(episode) for episode in episodes] == [[not deletes] * 2] * 3
     assert_agreement(policy, tiny.model(architecture), episodes)
 
@@ -178,10 +179,10 @@ def test_sampler_and_trainer_agree_on_every_turn_under_smollm2_s_template():
         assert all(continues(turns))
 
 
-def test_the_history_runs_once_in_sampling_and_once_in_training():
-    policy, seen = Policy(tiny.model()), []
-    adapter = tiny.adapter(policy.model)
-    policy.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
+def test_the_history_runs_once_in_sampling_and_once_in_training(architecture):
+    policy = Policy(tiny.model(architecture))
+    adapter, seen = tiny.adapter(policy.model), count_tokens(policy)
     episodes = played(policy, prompter(max_completion_length=10), adapter, turns=8)
     wholes = [turns[-1].prompt_ids + turns[-1].sampled_ids for turns in episodes]
     distinct = len({whole[:end] for whole in wholes for end in range(1, len(whole))})

@@ -56,7 +56,7 @@ def batches(monkeypatch):
 
     def noted(engine, *news):
         ended = step(engine, *news)
-        seen.append(list(engine._running))
+        seen.append(list(engine.scheduler.running if engine.scheduler else ()))
         return ended
 
     monkeypatch.setattr(Engine, "step", noted)

@@ -98,7 +98,8 @@ class PagedBatch:
         entries[:, 0] = storage.addresses[entries[:, 0]]
         self._table = torch.from_numpy(entries).to(storage.device, non_blocking=True)
 
-        tokens, tiles, runs = [], [], []
+        tokens: list[tuple[int, int, int]] = []
+        tiles, runs = [], []
         table = self._table.data_ptr()
         for chunk in chunks:
             first, count = len(tokens), len(chunk.tokens)

@@ -157,7 +157,8 @@ class Policy:
 def _own_logits(model: Any) -> Tensor:
     """`transformers` would advise installing faster kernels, which the fast path has no use for."""
     verbosity = logging.get_verbosity()
-    logging.set_verbosity(logging.ERROR if is_tested(model) else verbosity)
+    if is_tested(model):
+        logging.set_verbosity_error()
     try:
         return model(input_ids=torch.tensor(_TRIAL, device=model.device), use_cache=False).logits.float()
     finally:

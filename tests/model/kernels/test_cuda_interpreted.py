@@ -85,7 +85,7 @@ def test_the_engine_and_a_training_step_give_what_they_do_on_the_plain_kernels(a
     torch.testing.assert_close(step, training_step(plain, turns, adapter), atol=2e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize(("architecture", "for_two_layers"), [("qwen3", 46), ("qwen3_5_text", 47)])
+@pytest.mark.parametrize(("architecture", "for_two_layers"), [("qwen3", 44), ("qwen3_5_text", 46)])
 def test_a_decoding_pass_launches_few_kernels_and_copies_none_of_the_cache(architecture, for_two_layers):
     def decoding_pass(pairs, context):
         kinds = tiny.FAST[architecture].get("layer_types", ["full_attention"] * 2) * pairs

@@ -30,7 +30,8 @@ static void read_rows(Heads x, i64 head, i64 first, i64 count, i64 width, float 
 static void read_columns(Heads x, i64 head, i64 tokens, i64 width, float *tiles) {
   memset(tiles + (tokens - 1) / TILE * TILE * width, 0, 4 * TILE * width);
   for (i64 first = 0; first < tokens; first += TILE)
-    transpose(head_at(x, first, head), IS_NARROW, x.token, MIN(TILE, tokens - first), width, tiles + first * width, TILE);
+    transpose(head_at(x, first, head), IS_NARROW, x.token, MIN(TILE, tokens - first), width, tiles + first * width,
+              TILE);
 }
 
 // The first token of each tile of keys that some query sees. Returns their count.
@@ -40,7 +41,8 @@ static i64 visible_tiles(const Packed *p, i64 query, i64 queries, i64 *tiles) {
   i64 horizon = p->a.window ? lowest - p->a.window : -1;
   for (i64 key = 0; key <= query; key += TILE) {
     int is_seen = 0;
-    for (i64 j = key; j < MIN(key + TILE, p->a.tokens); j++) is_seen |= (p->ends[j] > query) & (p->positions[j] > horizon);
+    for (i64 j = key; j < MIN(key + TILE, p->a.tokens); j++)
+      is_seen |= (p->ends[j] > query) & (p->positions[j] > horizon);
     if (is_seen) tiles[count++] = key;
   }
   return count;
@@ -51,12 +53,14 @@ static void score_tile(const Packed *p, const float *q, const float *columns, i6
                        float *scores, i64 stride) {
   multiply(queries, TILE, p->a.width, q, p->a.width, 1, columns + key * p->a.width, TILE, scores, stride, 0);
   int32_t ends[TILE] = {0}, positions[TILE] = {0};
-  for (i64 j = 0; j < MIN(TILE, p->a.tokens - key); j++) ends[j] = p->ends[key + j], positions[j] = p->positions[key + j];
+  for (i64 j = 0; j < MIN(TILE, p->a.tokens - key); j++)
+    ends[j] = p->ends[key + j], positions[j] = p->positions[key + j];
   for (i64 i = 0; i < queries; i++, scores += stride) {
     int32_t token = query + i, last = token - key, horizon = p->a.window ? p->positions[token] - p->a.window : -1;
     score(scores, TILE, p->a.scale, p->a.softcap);
 #pragma omp simd
-    for (int j = 0; j < TILE; j++) scores[j] = (j <= last) & (token < ends[j]) & (positions[j] > horizon) ? scores[j] : -INFINITY;
+    for (int j = 0; j < TILE; j++)
+      scores[j] = (j <= last) & (token < ends[j]) & (positions[j] > horizon) ? scores[j] : -INFINITY;
   }
 }
 

@@ -168,7 +168,8 @@ void softmax(const Softmax *p) {
     for (i64 i = 0; i < count; i++) shares[i] = (scores[i] - top) * coldness;
     shares[likeliest] = -INFINITY;
     double others = 0;
-    for (i64 first = 0; first < count; first += PART) others += exponentials(shares + first, MIN(PART, count - first), 0);
+    for (i64 first = 0; first < count; first += PART)
+      others += exponentials(shares + first, MIN(PART, count - first), 0);
     shares[likeliest] = -others;
     if (softcap)
       for (i64 i = 0; i < count; i++) shares[i] *= 1 - scores[i] * scores[i] / (softcap * softcap);

@@ -54,8 +54,8 @@ class Launcher:
 
     def capture(self, run: Callable[[], Tensor]) -> Pass:
         """`run` must compute only through these kernels, and its inputs must outlive the graph."""
-        self._recorded = recorded = []
-        self._in_use = set()
+        recorded: list[bytes] = []
+        self._recorded, self._in_use = recorded, set()
         try:
             output = run()
         finally:

@@ -103,7 +103,8 @@ INLINE void linear_tile(const Linear *p, int format, int rows, int tokens, i64 o
       UNROLLED for (int r = 0; r < rows; r++) sums[r][t] += w[r] * vector_at(p->low + (token + t) * p->rank + i);
   }
   quad totals[WEIGHT_ROWS];
-  UNROLLED for (int r = 0; r < rows; r++) totals[r] = lane_sums(sums[r]) + (p->bias ? to_float(p->bias[output + r]) : 0);
+  UNROLLED for (int r = 0; r < rows; r++)
+    totals[r] = lane_sums(sums[r]) + (p->bias ? to_float(p->bias[output + r]) : 0);
   for (i64 i = steps * inputs_a_step(format); i < p->inputs; i++)
     for (int r = 0; r < rows; r++)
       for (int t = 0; t < tokens; t++)
@@ -119,7 +120,8 @@ INLINE void linear_as(const Linear *p, int format) {
   i64 groups = CEIL_DIV(p->tokens, TOKENS), stride = p->inputs * (format == FLOATS ? 4 : 2);
   i64 pace = CEIL_DIV(WEIGHT_ROWS * (i64)sizeof(vector), groups);
   vector *x = (vector *)floats(groups * per_group * LANES);
-  for (i64 t = 0; t < p->tokens; t++) arrange(format, p->x + t * p->inputs, steps, x + t / TOKENS * per_group + t % TOKENS);
+  for (i64 t = 0; t < p->tokens; t++)
+    arrange(format, p->x + t * p->inputs, steps, x + t / TOKENS * per_group + t % TOKENS);
 #pragma omp for schedule(guided, 4)
   for (i64 first = 0; first < p->outputs; first += BLOCK) {
     const char *ahead = (const char *)p->weight + (first + BLOCK) * stride;

@@ -62,7 +62,8 @@ INLINE void multiply_rows(int rows, i64 n, i64 k, const float *a, i64 a_row, i64
   i64 j = 0;
   for (; j + PANEL <= n; j += PANEL)
     multiply_tile(rows, VECTORS, k, a, a_row, a_step, b + j, b_row, c + j, c_row, accumulate);
-  for (; j + LANES <= n; j += LANES) multiply_tile(rows, 1, k, a, a_row, a_step, b + j, b_row, c + j, c_row, accumulate);
+  for (; j + LANES <= n; j += LANES)
+    multiply_tile(rows, 1, k, a, a_row, a_step, b + j, b_row, c + j, c_row, accumulate);
   for (; j < n; j++)
     for (int i = 0; i < rows; i++) {
       float sum = 0;

@@ -74,7 +74,8 @@ void convolve_paged(const PagedConvolution *p) {
       i64 count = MIN(CHANNELS, c->channels - channel), at = p->offset + channel;
       float inputs[c->taps][CHANNELS];
       memset(inputs, 0, sizeof inputs);
-      for (i64 tap = 0; run->source && tap < history; tap++) memcpy(inputs[tap], run->source + at + tap * c->channels, 4 * count);
+      for (i64 tap = 0; run->source && tap < history; tap++)
+        memcpy(inputs[tap], run->source + at + tap * c->channels, 4 * count);
       for (i64 token = run->first; token < run->first + run->count; token++) {
         float total[CHANNELS] = {0};
         read_row(c->x + token * c->stride + channel, count, inputs[history]);
@@ -82,7 +83,8 @@ void convolve_paged(const PagedConvolution *p) {
         write_silu(c, token, channel, count, total);
         memmove(inputs[0], inputs[1], history * sizeof inputs[0]);
       }
-      for (i64 tap = 0; run->target && tap < history; tap++) memcpy(run->target + at + tap * c->channels, inputs[tap], 4 * count);
+      for (i64 tap = 0; run->target && tap < history; tap++)
+        memcpy(run->target + at + tap * c->channels, inputs[tap], 4 * count);
     }
 }
 
@@ -140,7 +142,8 @@ void delta_rule_paged(const PagedDelta *p) {
       for (i64 token = run->first; token < run->first + run->count; token++, before = state) {
         float x = to_float(p->decay[token * p->decay_stride + head]) + p->bias[head];
         float decay = expf(-expf(p->log_rate[head]) * (x > 20 ? x : log1pf(expf(x))));
-        step(&p->d, token, head, decay, sigmoid(to_float(p->beta[token * p->beta_stride + head])), before, state, errors);
+        float beta = sigmoid(to_float(p->beta[token * p->beta_stride + head]));
+        step(&p->d, token, head, decay, beta, before, state, errors);
       }
     }
 }
@@ -233,7 +236,8 @@ void delta_rule_backward(const PackedDelta *p) {
       memcpy(inner, states + (segment->before + 1) * size, 4 * size);
       for (i64 i = 0; i < segment->count; i++) {
         i64 token = segment->first + i, at = token * p->d.heads + head;
-        step(&p->d, token, head, expf(p->log_decay[at]), p->beta[at], inner + i * size, inner + (i + 1) * size, errors[i]);
+        float *before = inner + i * size;
+        step(&p->d, token, head, expf(p->log_decay[at]), p->beta[at], before, before + size, errors[i]);
       }
       for (i64 i = segment->count - 1; i >= 0; i--)
         step_backward(p, segment->first + i, head, inner + i * size, errors[i], gradient);

@@ -36,10 +36,10 @@ def heads_of(x: Tensor) -> Heads:
     return Heads(x, x.stride(0), x.stride(1))
 
 
-def launch(kernel: Any, grid: tuple[int, ...], output: Tensor, *arguments: object, **settings: object) -> None:
-    """Triton would use the thread's current device, wherever the tensors are."""
-    with torch.cuda.device_of(output):
-        kernel[grid](output, *arguments, **settings)
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **settings: object) -> None:
+    """On the device of the first argument. Triton would use the thread's current one, wherever the tensors are."""
+    with torch.cuda.device_of(arguments[0]):
+        kernel[grid](*arguments, **settings)
 
 
 def count_tiles(size: int, tile: int) -> int:
