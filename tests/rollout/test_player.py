@@ -151,7 +151,7 @@ def continues(episode):
     return [now.prompt_ids[: len(was.prompt_ids)] == was.prompt_ids for was, now in pairwise(episode)]
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen3_5_text"])
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen3_5_text", "cohere"])
 @pytest.mark.parametrize("deletes", [False, True])
 def test_sampler_and_trainer_agree_on_every_turn(architecture, deletes):
     template = DELETING if deletes else tiny.CHAT_TEMPLATE

@@ -53,6 +53,17 @@ def test_a_processor_with_bfloat16_instructions_gets_them():
     assert "vdpbf16ps" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+def test_the_code_around_those_instructions_is_right_on_a_processor_without_them(tmp_path):
+    (tmp_path / "immintrin.h").write_text("""
+        typedef words __m512bh;
+        INLINE vector _mm512_dpbf16_ps(vector sums, words a, words b) {
+          return sums + (vector)(a << 16) * (vector)(b << 16) + (vector)(a >> 16 << 16) * (vector)(b >> 16 << 16);
+        }""")
+    flags = ["-DLANES=16", "-D__AVX512BF16__", f"-I{tmp_path}", "-O1"]
+    kernels = CpuKernels(load_library(torch.bfloat16, flags), torch.bfloat16)
+    assert first_mismatch(kernels, SIZES["Gemma 2"], CPU, torch.bfloat16) is None
+
+
 @pytest.mark.parametrize(
     "shape", [(0, 5, 3), (1, 1, 1), (17, 200, 33), (64, 97, 576), (65, 16, 1000), (200, 450, 800), (300, 5, 3)]
 )
