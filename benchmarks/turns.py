@@ -50,8 +50,11 @@ class Bench:
     def __init__(self, stage: Stage, learner: Learner) -> None:
         self._stage, self._learner, self._seen = stage, learner, []
         embedding = stage.policy.model.get_input_embeddings()
-        # Graphs are captured on padding, which is token 0.
-        embedding.register_forward_hook(lambda _, inputs, __: self._seen.append(int(inputs[0].count_nonzero())))
+        embedding.register_forward_hook(lambda _, inputs, __: self._count(inputs[0]))
+
+    def _count(self, tokens) -> None:
+        if tokens.any():  # a graph is captured on a batch of zeros
+            self._seen.append(tokens.numel())
 
     async def measured(self, work):
         self._seen.clear()

@@ -51,7 +51,7 @@ def run(job: Coroutine[Any, Any, T]) -> T:
 async def on_calling_thread(function: Callable[[], T]) -> T:
     """Call `function` on the thread that entered `run`, or on any spare thread under a loop that is not ours."""
     if (errands := _errands.get()) is None:
-        return await asyncio.to_thread(function)
+        return await asyncio.to_thread(_call, function)
     result: Future[T] = Future()
     errands.put((function, result))
     return await asyncio.wrap_future(result)
@@ -137,9 +137,17 @@ def _serve(errands: _Errands, caught: type[BaseException]) -> None:
 
 def _settle(future: Future[T], function: Callable[[], T], caught: type[BaseException]) -> None:
     try:
-        future.set_result(function())
+        future.set_result(_call(function))
     except caught as error:
         future.set_exception(error)
+
+
+def _call(function: Callable[..., T], *arguments: Any) -> T:
+    """asyncio cannot put a StopIteration in a future, and would wait for that future for ever."""
+    try:
+        return function(*arguments)
+    except StopIteration as error:
+        raise RuntimeError("StopIteration: next() was called on an iterator with nothing left") from error
 
 
 class Worker:
@@ -153,7 +161,7 @@ class Worker:
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="pawl-model")
 
     async def __call__(self, function: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+        return await asyncio.get_running_loop().run_in_executor(self._thread, _call, function, *arguments)
 
     def __enter__(self) -> "Worker":
         return self

@@ -138,7 +138,7 @@ def test_the_sampled_ids_are_trained_even_where_the_tokenizer_would_merge_them(p
 
     script = iter([[1, a], [b], [1]])
     monkeypatch.setattr("pawl.jobs.trainer.probe", lambda *_: asyncio.sleep(0))
-    monkeypatch.setattr(torch, "searchsorted", lambda *_: torch.tensor(next(script))[:, None])
+    monkeypatch.setattr("pawl.sampling.sample._quantile", lambda *_: torch.tensor(next(script))[:, None])
     run = pawl.train(project, *GATE_OFF, "train.max_steps=1", "train.prompts_per_step=1", "sampling.num_generations=2")
     (short, spelt), (metrics,) = learned_from[0], lines(run.run_dir / "metrics.jsonl")
     assert tiny.tokenizer().encode("ab", add_special_tokens=False) == [merged]

@@ -53,7 +53,8 @@ def test_a_processor_with_bfloat16_instructions_gets_them():
     assert "vdpbf16ps" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def test_the_code_around_those_instructions_is_right_on_a_processor_without_them(tmp_path):
+def test_the_code_around_those_instructions_is_right_on_a_processor_without_them(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     (tmp_path / "immintrin.h").write_text("""
         typedef words __m512bh;
         INLINE vector _mm512_dpbf16_ps(vector sums, words a, words b) {
