@@ -45,6 +45,17 @@ typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
 
 #define UNROLLED _Pragma("GCC unroll 8")
 
+// A product's tile needs nearly every register. Left to choose among x86's forms of this, GCC spills some of the sums,
+// which halves the speed.
+INLINE vector multiply_add(vector a, vector b, vector sum) {
+#if defined(__FMA__) && LANES >= 8
+  __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return sum + a * b;
+#endif
+}
+
 INLINE float value_at(const void *data, int is_narrow, i64 index) {
   return is_narrow ? widen(((const bfloat16 *)data)[index]) : ((const float *)data)[index];
 }

@@ -70,28 +70,27 @@ INLINE void linear_tile(const Linear *p, int format, int rows, int tokens, i64 o
                         const char *ahead, i64 pace) {
   i64 steps = p->inputs / inputs_a_step(format), stride = p->inputs * (format == FLOATS ? 4 : 2);
   const char *weight = (const char *)p->weight + output * stride;
+  volatile words upper_halves = (words){0} + 0xffff0000;  // a constant would take a register from the sums
   vector sums[WEIGHT_ROWS][TOKENS], w[WEIGHT_ROWS];
   UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int t = 0; t < TOKENS; t++) sums[r][t] = (vector){0};
   for (i64 step = 0; step < steps; step++, weight += sizeof(vector), ahead += pace) {
     UNROLLED for (int line = 0; line < rows * 4 * LANES; line += 64) __builtin_prefetch(ahead + line, 0, 2);
     UNROLLED for (int half = 0; half < vectors_a_step(format); half++, x += TOKENS) {
       __asm__ volatile("" ::: "memory");  // loading again is cheaper than the registers that would keep a value
+      words mask = half ? upper_halves : (words){0};
       UNROLLED for (int r = 0; r < rows; r++) {
         words bits = *(const words *)(weight + r * stride);
-        if (format == SPLIT_PAIRS && half) bits &= 0xffff0000;
+        if (format == SPLIT_PAIRS && half) bits &= mask;
         if (format == SPLIT_PAIRS && !half) bits <<= 16;
         w[r] = (vector)bits;
       }
       UNROLLED for (int t = 0; t < tokens; t++) {
         vector input = x[t];
-#if LANES == 8 && defined(__AVX__)
-        __asm__("" : "+x"(input));  // or else it is loaded once for each row
-#endif
         UNROLLED for (int r = 0; r < rows; r++) {
 #if HAS_BFLOAT16_DOT
           sums[r][t] = _mm512_dpbf16_ps(sums[r][t], (__m512bh)w[r], (__m512bh)input);
 #else
-          sums[r][t] += w[r] * input;
+          sums[r][t] = multiply_add(w[r], input, sums[r][t]);
 #endif
         }
       }

@@ -47,7 +47,8 @@ INLINE void multiply_tile(int rows, int vectors, i64 k, const float *a, i64 a_ro
 #pragma GCC unroll 2
   for (i64 p = 0; p < k; p++, a += a_step, b += b_row) {
     UNROLLED for (int i = 0; i < rows; i++)
-      UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] += a[i * a_row] * ((const vector *)b)[j];
+      UNROLLED for (int j = 0; j < vectors; j++)
+        sums[i][j] = multiply_add(a[i * a_row] - (vector){0}, ((const vector *)b)[j], sums[i][j]);
   }
   UNROLLED for (int i = 0; i < rows; i++)
     UNROLLED for (int j = 0; j < vectors; j++) {
