@@ -43,8 +43,9 @@ class Machine:
 
 
 def _fastest(compute: Callable[[], torch.Tensor]) -> float:
-    seconds = []
-    for _ in range(20):
+    """Over two seconds: a shared machine is often slow for a fraction of one."""
+    seconds: list[float] = []
+    while sum(seconds) < 2:
         started = time.perf_counter()
         compute().flatten()[0].item()
         seconds.append(time.perf_counter() - started)
