@@ -69,10 +69,10 @@ def growth(found: dict) -> Iterator[None]:
     found["peak"] = 1024 * int(status["VmHWM"].split()[0]) - before
 
 
-def measure(folder: str, phase: str, tokens: int) -> dict:
+def measure(model: str, phase: str, tokens: int) -> dict:
     hardware.keep_freed_memory()
     device, found = torch.device("cpu"), {}
-    policy = Policy(loading.load_model(ModelConfig(name=folder), device, hardware.choose_dtype("auto", device)))
+    policy = Policy(loading.load_model(ModelConfig(name=model), device, hardware.choose_dtype("auto", device)))
     run, adapter = {"sample": sample, "train": train}[phase], fresh_adapter(linear_layers(policy.model), 16, 32, 0)
     run(policy, adapter, 2 * DECODED_TOKENS)  # brings in the libraries' code
     with growth(found):
@@ -80,9 +80,9 @@ def measure(folder: str, phase: str, tokens: int) -> dict:
     return found
 
 
-def row(folder: str, tokens: int) -> str:
+def row(model: str, tokens: int) -> str:
     def in_a_child(phase: str) -> dict:
-        code = f"from benchmarks.long_episodes import *; print(json.dumps(measure{folder, phase, tokens}))"
+        code = f"from benchmarks.long_episodes import *; print(json.dumps(measure{model, phase, tokens}))"
         return json.loads(run_python(["-c", code]).splitlines()[-1])
 
     sampling, training = in_a_child("sample"), in_a_child("train")["peak"]
@@ -98,7 +98,7 @@ def row(folder: str, tokens: int) -> str:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--shape", choices=SHAPES, default="shallow")
+    parser.add_argument("--model", default="shallow", help="a Hub name, a folder, or a shape for random weights")
     parser.add_argument("--tokens", nargs="+", type=int, default=[2000, 4000, 8000, 16000])
     options = parser.parse_args()
     print(
@@ -107,6 +107,7 @@ if __name__ == "__main__":
         sep="\n",
     )
     with tempfile.TemporaryDirectory() as folder:
-        write_random_model(options.shape, Path(folder))
+        if options.model in SHAPES:
+            write_random_model(options.model, Path(folder))
         for tokens in options.tokens:
-            print(row(folder, tokens), flush=True)
+            print(row(folder if options.model in SHAPES else options.model, tokens), flush=True)

@@ -39,13 +39,13 @@ class Launcher:
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         """Memory for a result. All graphs share theirs, and reuse what a pass has let go of, so it stays in cache."""
-        if self._recorded is None:
-            return torch.empty(shape, dtype=dtype)
         size = prod(shape) * dtype.itemsize
+        if self._recorded is None:
+            return torch.from_numpy(_aligned(size)).view(dtype).view(shape) if size else torch.empty(shape, dtype=dtype)
         free = [n for n, buffer in enumerate(self._buffers) if n not in self._in_use and buffer.nbytes >= size]
         if not free:
             free = [len(self._buffers)]
-            self._buffers.append(torch.empty(1 << (size - 1).bit_length(), dtype=torch.uint8).numpy())
+            self._buffers.append(_aligned(1 << (size - 1).bit_length()))
         number = min(free, key=lambda n: self._buffers[n].nbytes)
         lease = self._buffers[number][:size]  # it lives as long as any view of the result
         self._in_use.add(number)
@@ -67,3 +67,10 @@ class Launcher:
             return output
 
         return replay
+
+
+def _aligned(size: int) -> np.ndarray:
+    """glibc does not give a freed block to an aligned request of the same size, as PyTorch's are, so the heap grows."""
+    memory = np.empty(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size]
