@@ -14,10 +14,10 @@ import numpy as np
 from numpy.random import Generator
 
 from pawl.verdict.bounds import Floats
+from pawl.verdict.budget import round_alpha
 from pawl.verdict.decision import decide
 from pawl.verdict.evidence import Metric
 from pawl.verdict.record import Outcome
-from pawl.verdict.rounds import round_alpha
 
 Candidate = Callable[[Generator, Floats], Floats]
 """Draws a candidate's scores, given the incumbent's."""

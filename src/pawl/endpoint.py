@@ -4,6 +4,8 @@ import asyncio
 import ipaddress
 import json
 import os
+import random
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,8 +24,9 @@ T = TypeVar("T")
 
 MAX_REPLY_BYTES = 64 * 2**20
 MAX_RETRY_AFTER = 300
-OUT_OF_CREDIT = "insufficient_quota"
-"""It comes with the status of a rate limit, but no wait mends it."""
+_OUT_OF_CREDIT = re.compile(
+    r"insufficient[ _](quota|balance|credit|funds)|credit balance|billing_hard_limit|API usage limits", re.IGNORECASE
+)
 _SHORTEST_REAL_KEY = 12  # a shorter one, such as EMPTY, may well occur in a reply by chance
 _PASSING = (408, 409, 425, 429)
 _BACK_OFF = wait_random_exponential(multiplier=0.5, min=0.1, max=30)
@@ -52,6 +55,11 @@ class Refused(Exception):
 
     def __str__(self) -> str:
         return f"HTTP {self.status}: {self.message}"
+
+    @property
+    def is_out_of_credit(self) -> bool:
+        """OpenAI says so with the status of a rate limit, and Anthropic with that of a bad request."""
+        return self.status == 402 or bool(_OUT_OF_CREDIT.search(f"{self.code} {self.message}"))
 
 
 def secret(variable: str | None) -> str | None:
@@ -86,7 +94,10 @@ def retrying(retries: int) -> AsyncRetrying:
 
     def pause(state: RetryCallState) -> float:
         failure = state.outcome.exception() if state.outcome else None
-        return max(_BACK_OFF(state), failure.retry_after if isinstance(failure, Unavailable) else 0)
+        assert isinstance(failure, Unavailable)
+        if failure.status == 429:  # most limits are for a minute, which five of these pauses outlast
+            return max(min(2 ** min(state.attempt_number, 6), 60) * random.uniform(1, 1.25), failure.retry_after)
+        return max(_BACK_OFF(state), failure.retry_after)
 
     stop = stop_after_attempt(retries + 1)
     return AsyncRetrying(retry=retry_if_exception_type(Unavailable), stop=stop, wait=pause, reraise=True)
@@ -145,7 +156,7 @@ class Endpoint:
         if status < 300:
             return reply
         refusal = Refused(status, self._shown(_complaint(reply)), _code(reply))
-        if (status in _PASSING or status >= 500) and refusal.code != OUT_OF_CREDIT:
+        if (status in _PASSING or status >= 500) and not refusal.is_out_of_credit:
             raise Unavailable(str(refusal), _retry_after(response.headers), status)
         raise refusal
 
@@ -161,6 +172,7 @@ def _parsed(content: bytes) -> Any:
 
 
 def _complaint(reply: Any) -> Any:
+    reply = reply[0] if isinstance(reply, list) and len(reply) == 1 else reply  # as Gemini wraps it
     for key in ("error", "message", "detail"):
         if isinstance(reply, dict) and reply.get(key):
             reply = reply[key]

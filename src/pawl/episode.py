@@ -5,12 +5,12 @@
 Each stage returns a copy with its own fields filled in.
 """
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-REASONING_TAG = re.compile(r"[<\[]/?(\w+:)?(think|thinking|thought|reasoning)[>\]]", re.IGNORECASE)
+MAX_SCORE = 1e30
+"""Sums and squares of larger scores overflow, so such an episode is unscored."""
 
 Message = dict[str, Any]
 """A chat message, with at least `role` and `content`."""
@@ -47,6 +47,8 @@ class Row:
     """What makes it the problem that it is, where the prompt alone does not."""
     task: str | None = None
     """The kind of problem, by which metrics are split."""
+    input_key: bytes | None = None
+    """A hash of what its columns put into the prompt, whatever the templates' wording."""
 
     @property
     def has_prompt(self) -> bool:
@@ -114,6 +116,11 @@ class Episode:
         return self.ending == "max_total_tokens" or any(turn.stop_reason == "length" for turn in self.turns)
 
     @property
+    def is_finished(self) -> bool:
+        """The policy ended its last message itself."""
+        return not self.turns or self.turns[-1].stop_reason != "length"
+
+    @property
     def has_failed(self) -> bool:
         return self.ending in ("max_seconds", "env_error")
 
@@ -128,21 +135,3 @@ class Group:
     episodes: tuple[Episode, ...]
     metrics: Mapping[str, float] = field(default_factory=dict)
     """What the rewards reported through `log_metric`."""
-
-
-def after_reasoning(message: str) -> str | None:
-    """What follows the reasoning block, or None if the block never closes."""
-    text, unclosed, _ = _past_reasoning(message)
-    return None if unclosed else text
-
-
-def spoken(message: str) -> str:
-    """What a message says to others: all but its reasoning."""
-    return _past_reasoning(message)[0].strip()
-
-
-def _past_reasoning(message: str) -> tuple[str, str, str]:
-    """Any tag but `<think>` has to open the message, so that `[thought]` in the middle of an answer hides nothing."""
-    found = REASONING_TAG.match(message.lstrip())
-    opening = found[0] if found and "/" not in found[0] else "<think>"
-    return message.rpartition(f"{opening[0]}/{opening[1:]}")[2].partition(opening)

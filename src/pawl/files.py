@@ -1,6 +1,5 @@
 """Reading text as people save it, and writing so that a kill leaves the old version or the new one."""
 
-import codecs
 import ctypes
 import logging
 import os
@@ -8,32 +7,28 @@ import re
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pawl.errors import InputError, did_you_mean
 
 log = logging.getLogger(__name__)
 
-_BYTE_ORDER_MARKS = {  # UTF-32's begins with UTF-16's, so it comes first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-# Windows-1252 decodes nearly anything. UTF-8 sequences, or whole words of accented letters, show when it is wrong.
-_NOT_WESTERN = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\x80-\xff]{5}")
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp874", "cp932", "gb18030", "cp949", "big5", *(f"cp{page}" for page in range(1250, 1259))),
+)
+"""Unicode, and the code pages that Windows saves in."""
 
 
-def read_text(path: str | Path) -> str:
-    """The text of a user's file in UTF-8, UTF-16 or Windows-1252, with `\\n` line ends and no byte-order mark."""
+def read_text(path: str | Path, encoding: str | None = None) -> str:
+    """With `\\n` line ends and no byte-order mark. `encoding` is for a file that is not UTF-8."""
     data = read_bytes(path := Path(path))
-    if b"\0" in data and not _declared_encoding(data):
-        line = data.count(b"\n", 0, data.index(b"\0")) + 1
+    if "\0" in (text := _decode(data, path, encoding)):
+        line = text.count("\n", 0, text.index("\0")) + 1
         cause = "This is not a text file: it holds NUL bytes."
         raise InputError(f"{cause} Remove them, or save it as UTF-8 text.", f"{path}:{line}")
-    return _decode(data, path).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_bytes(path: Path) -> bytes:
@@ -50,28 +45,32 @@ def read_bytes(path: Path) -> bytes:
         raise InputError("No file can have this name. Retype it.", ascii(str(path))) from None
 
 
-def _declared_encoding(data: bytes) -> str | None:
-    if re.match(rb"([\t-~]\0){3}", data):
-        return "utf-16-le"
-    if re.match(rb"(\0[\t-~]){3}", data):
-        return "utf-16-be"
-    return next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), None)
-
-
-def _decode(data: bytes, path: Path) -> str:
-    declared = _declared_encoding(data)
+def _decode(data: bytes, path: Path, encoding: str | None) -> str:
+    with suppress(UnicodeDecodeError):
+        if b"\0" not in data:
+            return data.decode()
+    name = encoding or _detected(data)
     try:
-        try:
-            return data.decode(declared or "utf-8")
-        except UnicodeDecodeError:
-            if declared or _NOT_WESTERN.search(data):
-                raise
-        text = data.decode("cp1252")
+        text = data.decode(name)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise InputError("The text is damaged or in an unknown encoding. Save it as UTF-8.", f"{path}:{line}") from None
-    log.warning("%s is not UTF-8, so it was read as Windows-1252.", path.name)
+        fix = "Save it as UTF-8, or for a file of rows name its code page in data.encoding."
+        raise InputError(f"The text is damaged or in an unknown encoding. {fix}", f"{path}:{line}") from None
+    if encoding is None and not name.lower().startswith("utf"):
+        log.warning("%s is not UTF-8, so it was read as %s. If that is wrong, set data.encoding.", path.name, name)
     return text
+
+
+def _detected(data: bytes) -> str:
+    """Lines of plain English would outvote the others, and a few accents fit many code pages about as well."""
+    import chardet  # slow to import, and most files are UTF-8
+
+    lines = data if b"\0" in data else b"\n".join(line for line in data.splitlines() if not line.isascii())
+    guesses = chardet.detect_all(lines, ignore_threshold=True, include_encodings=_ENCODINGS, no_match_encoding=None)
+    close = [guess["encoding"] for guess in guesses if guess["confidence"] >= 0.45 * guesses[0]["confidence"]]
+    if "Windows-1252" in close:
+        return "Windows-1252"
+    return close[0] if close[0] and guesses[0]["confidence"] > 0.003 else "utf-8"  # which then says where it fails
 
 
 def user_path(path: str | Path) -> Path:
@@ -85,9 +84,10 @@ def write_text(path: str | Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     staged = _hidden(path, "new")
     try:
-        staged.write_bytes(text.encode())
-        _sync(staged)
-        staged.replace(path)
+        with naming(path):
+            staged.write_bytes(text.encode())
+            _sync(staged)
+            staged.replace(path)
     finally:
         staged.unlink(missing_ok=True)
     _sync(path.parent)
@@ -114,13 +114,14 @@ def staged_folder(path: str | Path) -> Iterator[Path]:
     settle()
     staged.mkdir(parents=True)
     try:
-        yield staged
-        mode = staged.stat().st_mode & 0o666  # what the umask allows; some writers make their files private
-        for entry in (*staged.rglob("*"), staged):
-            if not entry.is_symlink():
-                if entry.is_file():
-                    entry.chmod(mode)
-                _sync(entry)
+        with naming(path):
+            yield staged
+            mode = staged.stat().st_mode & 0o666  # what the umask allows; some writers make their files private
+            for entry in (*staged.rglob("*"), staged):
+                if not entry.is_symlink():
+                    if entry.is_file():
+                        entry.chmod(mode)
+                    _sync(entry)
         if not _exchange(staged, path):
             if path.exists():
                 path.rename(old)
@@ -128,6 +129,40 @@ def staged_folder(path: str | Path) -> Iterator[Path]:
         _sync(path.parent)
     finally:
         settle()
+
+
+def remove_folder(path: Path) -> None:
+    """In one step, as far as a reader can tell."""
+    if path.exists():
+        shutil.rmtree(hidden := _hidden(path, "removed"), ignore_errors=True)
+        shutil.rmtree(path.rename(hidden))
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A write that fails does not say which file it was for. Those of safetensors and tokenizers raise no OSError."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and error.filename is None:
+            error.filename = str(path)
+        raise
+    except Exception as error:
+        if found := re.search(r"\(os error (\d+)\)", str(error)):
+            raise OSError(int(found[1]), os.strerror(int(found[1])), str(path)) from error
+        raise
+
+
+@contextmanager
+def room_kept(path: Path, size: int) -> Iterator[None]:
+    """Hold `size` bytes of the disk in a file, and free them when the block ends, for what has to be written then."""
+    try:
+        with suppress(OSError), path.open("wb") as file:
+            for _ in range(0, size, 1 << 20):
+                file.write(bytes(1 << 20))
+        yield
+    finally:
+        path.unlink(missing_ok=True)
 
 
 def _exchange(first: Path, second: Path) -> bool:

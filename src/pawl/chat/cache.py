@@ -7,15 +7,15 @@ import uuid
 from dataclasses import asdict
 from pathlib import Path
 
-from pawl.chat.chat import Ask, Reply
+from pawl.chat.chat import Ask, Chat, Reply
 from pawl.warn_once import WarnOnce
 
 log = logging.getLogger(__name__)
 
 
 class ReplyCache:
-    def __init__(self, folder: Path, identity: str) -> None:
-        self._folder, self._identity = folder, identity
+    def __init__(self, folder: Path, chat: Chat) -> None:
+        self._folder, self._chat = folder, chat
         self._warn_once = WarnOnce(log)
 
     def get(self, ask: Ask) -> Reply | None:
@@ -36,5 +36,5 @@ class ReplyCache:
 
     def _path(self, ask: Ask) -> Path:
         question = {name: value for name, value in asdict(ask).items() if name != "group"}
-        key = hashlib.sha256(json.dumps([self._identity, question], sort_keys=True).encode()).hexdigest()
+        key = hashlib.sha256(json.dumps([self._chat.identity, question], sort_keys=True).encode()).hexdigest()
         return self._folder / key[:2] / f"{key[2:]}.json"

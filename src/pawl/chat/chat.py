@@ -32,6 +32,10 @@ class Reply:
     """Of the prompt and the reply together."""
     first_tokens: Mapping[str, float] | None = None
     """Their probabilities, by their text. None if they were not asked for, or the server offers none."""
+    prompt_tokens: int = 0
+    """As many as a server says that it read."""
+    served_by: str = ""
+    """What a server says of the model that answered."""
 
 
 class Unanswered(Exception):
@@ -43,8 +47,9 @@ class TooLong(Unanswered):
 
 
 class Chat(Protocol):
-    identity: str
-    """Equal for two chats only if they would give the same replies."""
+    @property
+    def identity(self) -> str:
+        """Equal for two chats only if they would give the same replies, as far as that can be known."""
 
     async def reply(self, ask: Ask) -> Reply:
         """Raises `Unanswered`, or `RunError` if no question will be answered."""

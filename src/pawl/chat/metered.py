@@ -10,10 +10,14 @@ class Metered:
     """Calls that are under way when the token budget runs out still finish, so it can be passed by that much."""
 
     def __init__(self, name: str, settings: ChatSettings, chat: Chat) -> None:
-        self.name, self._settings, self._chat, self.identity = name, settings, chat, chat.identity
+        self.name, self._settings, self._chat = name, settings, chat
         self.calls = self.tokens = 0
         at_once = (settings.url and settings.concurrency) or 2**31  # a local engine does its own batching
         self._places = Slots(at_once)
+
+    @property
+    def identity(self) -> str:
+        return self._chat.identity
 
     async def reply(self, ask: Ask) -> Reply:
         async with self._places():

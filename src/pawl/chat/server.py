@@ -9,8 +9,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from pawl.chat.chat import MOST_ALTERNATIVES, Ask, Reply, TooLong, Unanswered
+from pawl.chat.truncation import TruncationCheck
 from pawl.config.chat import ChatSettings
-from pawl.endpoint import OUT_OF_CREDIT, Endpoint, Refused, Unavailable
+from pawl.endpoint import Endpoint, Refused, Unavailable
 from pawl.errors import InputError, RunError, did_you_mean
 from pawl.text import whole_characters
 
@@ -27,6 +28,8 @@ _CONTROL_TOKEN = re.compile(
 )
 _BROKEN_OFF = ("abort", "error", "insufficient_system_resource")
 """Finish reasons of vLLM, OpenRouter and DeepSeek that come with HTTP 200 and half a reply."""
+_WITHHELD = re.compile("content_filter|refusal|safety|recitation|prohibited|blocklist|spii", re.IGNORECASE)
+"""Gemini adds its reason, as in `content_filter: RECITATION`, and may then send no message."""
 
 
 class ServerChat:
@@ -36,21 +39,27 @@ class ServerChat:
         url = address._replace(path=address.path.removesuffix("/chat/completions") or "/v1").geturl()
         self._name, self._settings = name, settings
         self._endpoint = Endpoint(url, settings.api_key_env, settings.timeout)
-        self.identity = json.dumps([url, settings.model, settings.chat_template_kwargs])
+        self._served_by = ""
+        self._truncation = TruncationCheck(self._complete)
         self._left_out = {"max_completion_tokens"}
         self._optional = {"max_tokens", "temperature", "top_p", "seed"}
         if set(settings.chat_template_kwargs or ()) == {"reasoning_effort"}:  # which has a field of its own too
             self._optional.add("chat_template_kwargs")
         self._opens_thinking = False
 
+    @property
+    def identity(self) -> str:
+        settings = self._settings
+        return json.dumps([self._endpoint.url, settings.model, settings.chat_template_kwargs, self._served_by])
+
     async def reply(self, ask: Ask) -> Reply:
         try:
-            return await self._complete(ask)
+            return await self._truncation.checked(ask, await self._complete(ask))
         except Unavailable as failure:
             raise Unanswered(f"{failure}, at the last of {self._settings.retries + 1} tries") from None
         except Refused as refusal:
             is_flagged = re.search("flagged|moderation", refusal.message)  # OpenRouter answers 403 to one prompt
-            if (refusal.status in (401, 402, 403, 404) and not is_flagged) or refusal.code == OUT_OF_CREDIT:
+            if (refusal.status in (401, 402, 403, 404) and not is_flagged) or refusal.is_out_of_credit:
                 raise RunError(f"{self._name}: {self._endpoint.url} now refuses requests. {refusal}") from None
             is_too_long = refusal.status == 413 or _TOO_LONG.search(f"{refusal.code} {refusal.message}")
             raise (TooLong if is_too_long else Unanswered)(str(refusal)) from None
@@ -68,6 +77,7 @@ class ServerChat:
             raise InputError(f"{url} does not answer: {failure}. {fix}", self._name) from None
         except Refused as refusal:
             raise InputError(f"{url} refuses the request. {refusal}\n{await self._fix(refusal)}", self._name) from None
+        self._served_by, self._truncation.least_tokens = reply.served_by, reply.prompt_tokens
         if needs_probabilities and not reply.first_tokens:
             raise InputError(f"{url} gives no token probabilities. Use `mode: grade`, or another server.", self._name)
         if not needs_probabilities and ("think>" in reply.text or (reply.is_cut_off and not reply.text)):
@@ -132,7 +142,7 @@ class ServerChat:
         return {field: value for field, value in body.items() if field not in self._left_out}
 
     async def _fix(self, refusal: Refused) -> str:
-        if refusal.status == 402 or refusal.code == OUT_OF_CREDIT:
+        if refusal.is_out_of_credit:
             return "Add credit to the account, or use another key."
         if "logprobs" in refusal.message:
             return "Use `mode: grade`, or a model that gives token probabilities."
@@ -152,15 +162,15 @@ class ServerChat:
 
 def _reply(reply: Any) -> Reply:
     choice = reply["choices"][0]
-    message, ending = choice["message"], choice.get("finish_reason")
+    ending = choice.get("finish_reason")
     if ending in _BROKEN_OFF:
         raise Unavailable(f"the server broke off its reply ({ending})")
-    if message.get("refusal") or ending == "content_filter":
+    if _WITHHELD.match(str(ending)) or choice["message"].get("refusal"):
         raise Unanswered("the model declined, or the server's content filter withheld its reply")
-    spent = max(0, int((reply.get("usage") or {}).get("total_tokens") or 0))
-    return Reply(
-        whole_characters(_text(message.get("content") or "")), ending == "length", spent, _first_tokens(choice)
-    )
+    spent, read = (max(0, int((reply.get("usage") or {}).get(key) or 0)) for key in ("total_tokens", "prompt_tokens"))
+    text = whole_characters(_text(choice["message"].get("content") or ""))
+    served_by = json.dumps([reply.get("model"), reply.get("system_fingerprint")])
+    return Reply(text, ending in ("length", "model_length"), spent, _first_tokens(choice), read, served_by)
 
 
 def _text(content: Any) -> str:

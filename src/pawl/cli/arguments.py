@@ -44,3 +44,10 @@ def load(config: Path, overrides: list[str] | None) -> "Config":
     from pawl.config.load import load_config
 
     return load_config(config, overrides or ())
+
+
+def check_early(config: Path, overrides: list[str] | None, resume: bool, command: str) -> None:
+    """The same for a command that may resume, which needs the file and the overrides apart."""
+    from pawl.runs.settings import load_settings
+
+    load_settings(config, overrides or (), resume, command)

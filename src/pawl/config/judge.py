@@ -28,13 +28,13 @@ class JudgeReward(ChatSettings, RewardSettings):
     to_reward: str | None = None
     """`file.py:function`, which turns a grade or a label into the reward."""
     include_reasoning: bool = False
-    """Show the judge the policy's `<think>` blocks."""
+    """Show the judge the policy's reasoning."""
     max_characters: PositiveInt | None = None
     """The longest prompt to send. Default: whatever the judge accepts."""
     too_long: Literal["error", "truncate"] = "error"
     """`error` gives an episode that does not fit its `on_error`. `truncate` cuts out its middle, and says so."""
     cache: bool = True
-    """Keep replies on disk, and never ask the same question twice."""
+    """Keep replies on disk, and never ask the same question twice. A server's are kept for one run."""
 
     @property
     def questions(self) -> dict[str, float]:

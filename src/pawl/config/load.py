@@ -21,17 +21,33 @@ from pawl.files import read_text, user_path
 
 MAX_ERRORS_SHOWN = 10
 
+ConfigSource = str | Path | Mapping[str, Any] | Config
 
-def load_config(source: str | Path | Mapping[str, Any] | Config, overrides: Sequence[str] = ()) -> Config:
+
+def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
     """The settings with every path absolute, and `run.name` and `run.dir` filled in."""
-    if isinstance(source, str | Path):
-        path = user_path(source).absolute()
-        draft, name = read_draft(path), path.stem
-        if (tool := tool_of(draft.values) or "") in TOOLS:
-            fix = f"Translate it first:\n  pawl convert {shlex.quote(str(source))} --from {tool} > NEW.yaml"
-            raise InputError(f"This is a config for {TOOLS[tool]}. {fix}", path.name)
-    else:
-        draft, name = Draft(_plain(source), {(): Origin(None, Path.cwd())}), "run"
+    return checked(*read_source(source), overrides)
+
+
+def read_source(source: ConfigSource) -> tuple[Draft, str]:
+    """The settings as they were written, and the run's default name."""
+    if not isinstance(source, str | Path):
+        return Draft(as_plain(source), {(): Origin(None, Path.cwd())}), "run"
+    path = user_path(source).absolute()
+    draft = read_draft(path)
+    if (tool := tool_of(draft.values) or "") in TOOLS:
+        fix = f"Translate it first:\n  pawl convert {shlex.quote(str(source))} --from {tool} > NEW.yaml"
+        raise InputError(f"This is a config for {TOOLS[tool]}. {fix}", path.name)
+    return draft, path.stem
+
+
+def run_folder(draft: Draft, name: str, overrides: Sequence[str]) -> Path:
+    """Where the run is, whether or not the other settings are whole."""
+    own = Draft({"model": {"name": "any"}, "run": draft.values.get("run")}, draft.origins)
+    return checked(own, name, [one for one in overrides if re.match(r"\s*run[.=]", str(one))]).run_dir
+
+
+def checked(draft: Draft, name: str, overrides: Sequence[str]) -> Config:
     for override in overrides:
         apply_override(draft, override)
     _require_filled_in(draft)
@@ -52,7 +68,7 @@ def load_config(source: str | Path | Mapping[str, Any] | Config, overrides: Sequ
 
 def dump_config(config: Config) -> str:
     """YAML that holds every setting, and that `load_config` reads back to an equal Config."""
-    return format_yaml(_plain(config))
+    return format_yaml(as_plain(config))
 
 
 def read_draft(path: Path) -> Draft:
@@ -66,14 +82,14 @@ def read_draft(path: Path) -> Draft:
     return draft
 
 
-def _plain(value: Any) -> Any:
+def as_plain(value: Any) -> Any:
     """A copy made of what YAML can hold."""
     if isinstance(value, BaseModel):
         value = value.model_dump(by_alias=True)
     if isinstance(value, Mapping):
-        return {name: _plain(item) for name, item in value.items()}
+        return {name: as_plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [as_plain(item) for item in value]
     return str(value) if isinstance(value, Path) else value
 
 

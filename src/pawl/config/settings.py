@@ -40,7 +40,7 @@ class ModelConfig(Section):
     adapter: str | None = None
     """Start from this adapter (an adapter folder, a run folder or a Hub name). Its rank and layers replace `lora`'s."""
     chat_template: str = "auto"
-    """`auto` for the model's own, `none` for raw text, or a Jinja file."""
+    """`auto` for the adapter's or else the model's own, `none` for raw text, or a Jinja file."""
     chat_template_kwargs: dict[str, Any] = {}
     """Variables for the chat template, such as `{enable_thinking: false}`."""
     device: str = "auto"
@@ -90,16 +90,27 @@ class DataConfig(Section):
     """The split of a Hub data set in `eval`."""
     revision: str | None = None
     """The branch, tag or commit of a Hub data set."""
+    encoding: str | None = None
+    """The code page of files of rows that are not UTF-8, such as `cp1250`. Default: found from the text."""
     eval_size: NonNegativeInt | None = None
     """How many rows to hold out. Default: all of `eval`, or 400 and at most half of `train`."""
     watch_size: NonNegativeInt | None = None
-    """Further rows kept from training, for `run.eval_steps`. Default: 100 and at most a fifth of the rest."""
+    """Further rows kept from training, if `run.eval_steps` is set. Default: 100 and at most a fifth of the rest."""
     split_by: str | None = None
     """A column. Rows with the same value in it stay on the same side of every split."""
     prompt: str | list[dict[str, str]] | None = None
     """A template over the row, or a list of `{role, content}` templates. Default: the `prompt` column."""
     system: str | None = None
     """A template for the system message."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError(f"must name an encoding, such as cp1250 or shift_jis, not {encoding!r}.") from None
+        return encoding
 
     @field_validator("prompt")
     @classmethod
@@ -125,8 +136,8 @@ class SamplingConfig(Section):
     """Answers per prompt: the size of a group."""
     max_prompt_length: PositiveInt | None = None
     """In tokens. Default: what the model's context leaves beside the answer."""
-    long_prompts: Literal["truncate", "drop", "error"] = "truncate"
-    """What to do with a longer prompt. `truncate` cuts from the left and keeps the template's markers."""
+    long_prompts: Literal["truncate", "drop", "error"] = "error"
+    """`error` refuses a longer prompt before training. `truncate` cuts from the left, and `drop` leaves the row out."""
     max_completion_length: PositiveInt = 256
     """In tokens."""
     min_completion_length: NonNegativeInt = 0
@@ -290,7 +301,7 @@ class GateConfig(Section):
     metrics: list[RewardConfig] = []
     """In the form of `rewards`. The first decides and the rest can veto. Default: the total training reward."""
     by: str | None = None
-    """A column. The deciding metric is also checked for each of its values."""
+    """A column, for each value of which the deciding metric is checked; or `none`. Default: route, task or label."""
     alpha: float = Field(0.05, ge=1e-5, le=0.5)
     """The most often that a model that is no better may be promoted."""
     min_gain: NonNegativeFloat = 0.0

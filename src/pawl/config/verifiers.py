@@ -20,7 +20,7 @@ class VerifierSettings(RewardSettings):
     """What every verifier takes."""
 
     include_reasoning: bool = False
-    """Read the whole message, and not only what follows its `<think>` block."""
+    """Read the whole message, and not only what follows its reasoning."""
 
     @property
     def reference_column(self) -> str | None:
@@ -29,7 +29,7 @@ class VerifierSettings(RewardSettings):
 
 
 class ExactMatchReward(VerifierSettings):
-    """1 if the answer is the reference, outer whitespace aside."""
+    """1 if the answer, or what it marks as the answer, is the reference."""
 
     use: Literal["exact_match"] = "exact_match"
     column: str = "answer"
@@ -109,14 +109,14 @@ class NumberReward(VerifierSettings):
     use: Literal["number"] = "number"
     column: str = "answer"
     """A number, or a text that ends in one, such as a worked solution."""
-    abs_tolerance: NonNegativeFloat = 1e-6
-    """The numbers may differ by this much."""
+    abs_tolerance: NonNegativeFloat | None = None
+    """The numbers may differ by this much. Default: 1e-6, and at most a ten-thousandth of the reference."""
     rel_tolerance: NonNegativeFloat = 0.0
     """Or by this share of the reference."""
 
 
 class JsonReward(VerifierSettings):
-    """0 unless the answer holds a JSON object that fits the schema. Then 1, or the share of fields that are right."""
+    """0 unless the answer holds a JSON object that fits the schema. Then 1, or a score for its fields."""
 
     use: Literal["json"] = "json"
     json_schema: dict[str, Any] | str | None = Field(None, alias="schema")
@@ -124,7 +124,9 @@ class JsonReward(VerifierSettings):
     column: str | None = None
     """The reference object, or its JSON text. Default: none, or `answer` if `fields` is set."""
     fields: list[str] | None = Field(None, min_length=1)
-    """The fields to compare. Default: all that the reference has."""
+    """The fields to compare. Default: all that the reference or the answer has."""
+    score: Literal["f1", "exact", "recall"] = "f1"
+    """`f1` counts missing, wrong and invented fields. `exact` pays all or nothing. `recall` lets invented ones pass."""
     allow_prose: bool = True
     """Take the last object in the answer. If false, the answer must be one object and nothing else."""
 
@@ -174,13 +176,17 @@ class PythonTestsReward(VerifierSettings):
     allow_execution: bool = Field(False, validate_default=True)
     """Must be true: this runs code that the model wrote."""
     require_sandbox: bool = False
-    """Refuse to start without a working bubblewrap. Otherwise pawl warns, and runs the code uncontained."""
+    """Refuse to start without a working bubblewrap, even where Landlock could contain the code."""
+    allow_uncontained: bool = False
+    """Where nothing can contain the code, as on macOS, run it with your files, tokens and network in its reach."""
     timeout: PositiveFloat = 10
     """Seconds for one answer's tests."""
     on_error: Literal["unscored"] | float = 0
     """Code that takes too long is the answer's fault."""
     max_memory_mb: int = Field(1024, ge=64, le=1 << 30)
     """The address space of each process that the answer runs in."""
+    max_processes: NonNegativeInt = 64
+    """How many processes an answer and its tests may start, in all."""
     concurrency: PositiveInt | None = None
     """Answers at once. Default: one for each core, and at most 8."""
 

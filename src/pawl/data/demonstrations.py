@@ -52,7 +52,7 @@ def read_demonstrations(sft: SftConfig, data: DataConfig, templating: Templating
         return Demonstration(row, tuple(replies))
 
     columns = {*templates(True, None).variables, *PROMPT_COLUMNS}
-    return [demonstration(record) for record in read_records(sft.data, columns=columns)]
+    return [demonstration(record) for record in read_records(sft.data, columns=columns, encoding=data.encoding)]
 
 
 def _as_replies(completion: object, place: str) -> list[Message]:

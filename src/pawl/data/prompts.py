@@ -1,31 +1,37 @@
 """From a row's columns to its prompt."""
 
 import json
-import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jinja2 import StrictUndefined, TemplateSyntaxError, UndefinedError, meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from pawl.data.keys import loose_key
 from pawl.data.messages import as_prompt, require_short
-from pawl.data.records import find_column, missing_column
+from pawl.data.records import find_column, has_column, missing_column
 from pawl.episode import Message, Row, Tools
 from pawl.errors import InputError
 from pawl.json_text import HALF_A_CHARACTER
 
-log = logging.getLogger(__name__)
-
 PROMPT_COLUMNS = ("prompt", "messages", "conversations")
 """Without a template, the first of these that a row has is its prompt."""
+_SYSTEM_COLUMNS = ("system", "system_prompt")
 
 
 def _printable(value: Any) -> Any:
     if value is None:
         raise ValueError("a value that it prints is null")
     return value
+
+
+def _to_json(value: Any, indent: int | None = None) -> str:
+    """Jinja's own is for HTML: it writes `'`, `&` and `é` as escapes, and sorts the keys."""
+    if isinstance(value, StrictUndefined):
+        str(value)  # which raises, and names it
+    return json.dumps(value, indent=indent, ensure_ascii=False)
 
 
 class _Jinja(ImmutableSandboxedEnvironment):
@@ -36,6 +42,8 @@ class _Jinja(ImmutableSandboxedEnvironment):
 
 _JINJA = _Jinja(undefined=StrictUndefined, keep_trailing_newline=True, finalize=_printable)
 _JINJA.globals.clear()  # so that `range` or `dict` can be a column
+_JINJA.filters["tojson"] = _to_json
+_SINGLE_BRACED = re.compile(r"(\\[A-Za-z]+)?\{\s*(\w[\w .-]*?)(?:![rs])?\s*\}")
 
 
 class RowTemplate:
@@ -51,15 +59,14 @@ class RowTemplate:
             raise InputError(
                 f"{setting} is not a valid template, on its line {error.lineno}: {error.message}"
             ) from None
-        self._single_braced = re.findall(r"(?<!\{)\{\s*(\w+)\s*\}(?!\})", source)
+        self._single_braced = _single_braced(source)
 
     def render(self, values: Mapping[str, Any], place: str) -> str:
-        if slip := next((name for name in self._single_braced if find_column(values, name)), None):
-            advice = f"{self._setting} has {{{slip}}}. To insert the column, write {{{{ {slip} }}}}."
-            if not self.variables:
-                raise InputError(advice, place)
-            log.warning("%s", advice)  # whoever wrote the other braces doubled may mean these, as in \boxed{answer}
-            self._single_braced = []
+        for name in self._single_braced:
+            if has_column(values, name) or name in self._constants:
+                fix = f"To insert the column, write {{{{ {name.replace(' ', '_')} }}}}."
+                as_text = "To keep it as it is, put it between {% raw %} and {% endraw %}."
+                raise InputError(f"{self._setting} has {{{name}}}. {fix} {as_text}", place)
         known = {name: values[column] for name in self.variables if (column := find_column(values, name))}
         try:
             return self._template.render({**self._constants, **known})
@@ -68,6 +75,16 @@ class RowTemplate:
             if missing and isinstance(error, UndefinedError):
                 raise missing_column(self._setting, missing[0], values, place) from None
             raise InputError(f"{self._setting} cannot be filled in from this row: {error}.", place) from None
+
+
+def _single_braced(source: str) -> list[str]:
+    """The names that are written as for `str.format`. The argument of a LaTeX command, `\\boxed{answer}`, is not."""
+    names, is_raw = [], False
+    for _, kind, text in _JINJA.lex(source):
+        is_raw = kind == "raw_begin" or (is_raw and kind != "raw_end")
+        if kind == "data" and not is_raw:
+            names += [name for command, name in _SINGLE_BRACED.findall(text) if not command]
+    return names
 
 
 @dataclass(frozen=True)
@@ -95,7 +112,7 @@ class Templates:
         constants = self._templating.constants
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt or []
         self._turns = [(turn["role"], RowTemplate(turn["content"], "data.prompt", constants)) for turn in turns]
-        self._system = RowTemplate(system or "", "data.system", constants)
+        self._system, self._has_system = RowTemplate(system or "", "data.system", constants), system is not None
         self.variables = self._system.variables.union(*(turn.variables for _, turn in self._turns)) - constants.keys()
         """The columns that the templates use."""
 
@@ -111,12 +128,16 @@ class Templates:
         if (system := self._system.render(values, place)).strip():
             has_own = bool(messages) and messages[0]["role"] == "system"
             messages = [{"role": "system", "content": system}, *(messages[1:] if has_own else messages)]
+        elif isinstance(prompt, list) and has_prompt and not (self._turns or self._has_system):
+            messages = _with_own_system(messages, values)
         if has_prompt:
             _check(messages, place)
         hidden = self._hidden(values)
         identity = json.dumps([messages, hidden], sort_keys=True, default=str) if hidden else None
         is_text = isinstance(prompt, str) or not has_prompt
-        return Row(values, place, tuple(messages), is_text, self._templating.tools, identity)
+        row = Row(values, place, tuple(messages), is_text, self._templating.tools, identity)
+        inputs = self.inputs(row)
+        return replace(row, input_key=loose_key(inputs)) if inputs else row
 
     def inputs(self, row: Row) -> list[Any]:
         """What the row itself puts into its prompt. Rewording a template does not change this."""
@@ -144,6 +165,14 @@ def _from_column(values: Mapping[str, Any], place: str) -> str | list[Message]:
             return as_prompt("" if values[column] is None else values[column], place)
     fix = 'To use another column, set data.prompt to a template such as "{{ question }}".'
     raise missing_column("The prompt", "prompt", values, place, fix)
+
+
+def _with_own_system(messages: list[Message], values: Mapping[str, Any]) -> list[Message]:
+    """ShareGPT keeps a conversation's system message in a field beside it."""
+    system = next((values[column] for name in _SYSTEM_COLUMNS if (column := find_column(values, name))), None)
+    if not (isinstance(system, str) and system.strip()) or any(message["role"] == "system" for message in messages):
+        return messages
+    return [{"role": "system", "content": system}, *messages]
 
 
 def _check(messages: list[Message], place: str) -> None:

@@ -23,11 +23,13 @@ def read_records(
     subset: str | None = None,
     split: str = "train",
     revision: str | None = None,
+    encoding: str | None = None,
 ) -> list[Record]:
     """At least one row.
 
     `columns` are the names that the caller will look for: they tell a table's header from a title above it.
-    `name` stands for a Python object in messages. The other arguments choose within an `hf://` data set.
+    `name` stands for a Python object in messages, and `encoding` is `data.encoding`. The other arguments choose
+    within an `hf://` data set.
     """
     if not isinstance(source, str | Path):
         records = _read_object(source, name)
@@ -40,7 +42,7 @@ def read_records(
 
         records = read_workbook(Path(workbook["file"]), workbook["sheet"], columns)
     else:
-        records = _read_file(Path(source), columns)
+        records = _read_file(Path(source), columns, encoding)
     if not records:
         raise InputError("There are no rows here.", name)
     for record in records:
@@ -48,17 +50,17 @@ def read_records(
     return records
 
 
-def _read_file(path: Path, columns: Collection[str]) -> list[Record]:
+def _read_file(path: Path, columns: Collection[str], encoding: str | None) -> list[Record]:
     # Notepad saves rows.jsonl as rows.jsonl.txt.
     match Path(re.sub(r"(\.(jsonl?|csv|tsv))\.txt$", r"\1", path.name.lower())).suffix:
         case ".jsonl" | ".ndjson" | ".json":
-            return read_json(_unfenced(read_text(path)), path.name, columns)
+            return read_json(_unfenced(read_text(path, encoding)), path.name, columns)
         case ".csv" | ".tsv":
-            return read_table(_unfenced(read_text(path)), path.name, columns)
+            return read_table(_unfenced(read_text(path, encoding)), path.name, columns)
         case ".parquet":
             return read_parquet(path)
         case ".txt":
-            return _read_lines(read_text(path), path.name, columns)
+            return _read_lines(read_text(path, encoding), path.name, columns)
         case ".xls" | ".xlsb" | ".ods" | ".numbers":
             raise InputError("This kind of workbook cannot be read. Save it as .xlsx or CSV.", str(path))
     raise InputError("Name a .jsonl, .json, .csv, .tsv, .xlsx, .parquet or .txt file, or hf://owner/name.", str(path))

@@ -5,19 +5,17 @@ other. So neither a seed nor the order of the file matters, and a new row can on
 """
 
 import hashlib
-import json
 import logging
-import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pawl.config.settings import DataConfig
+from pawl.data.keys import alike, as_json, exact_key, likenesses, prompt_key
 from pawl.data.prompts import Templates, Templating
 from pawl.data.readers import read_records
-from pawl.data.records import find_column, missing_column
+from pawl.data.records import column_value, find_column, has_column, missing_column
 from pawl.episode import Row
 from pawl.errors import InputError
 
@@ -65,66 +63,77 @@ def load_splits(
     eval_rows: Iterable[Any] | None = None,
     suites: Iterable[str] = (),
     templating: Templating | None = None,
+    exact: bool = False,
 ) -> Splits:
-    """`rows` and `eval_rows` stand in for `data.train` and `data.eval`. `watch` asks for the default watch rows."""
+    """`rows` and `eval_rows` stand in for `data.train` and `data.eval`. `watch` says whether rows are watched.
+
+    `exact` tells rows apart by their punctuation. It is for a stored run whose splits were made that way.
+    """
     source, eval_source = data.train if rows is None else rows, data.eval if eval_rows is None else eval_rows
     if source is None:
         raise InputError("There are no prompts. Set data.train to a file or to hf://owner/name.")
-    pool = _load(source, "rows", data.split, data, templating)
+    pool = _load(source, "rows", data.split, data, templating, exact)
 
     if eval_source is None or data.eval_size == 0:
         confirm, pool = _hold_out(pool, "eval_size", data.eval_size, CONFIRM_ROWS, len(pool) // 2)
         pool = _without_leaks(pool, confirm)
     else:
-        confirm = _load(eval_source, "eval_rows", data.eval_split, data, templating)
+        confirm = _load(eval_source, "eval_rows", data.eval_split, data, templating, exact)
         pool = _without_leaks(pool, confirm)
         confirm, _ = _take(confirm, data.eval_size or len(confirm), len(confirm))
 
-    loaded = {suite: _load_suite(suite, data, templating) for suite in dict.fromkeys(suites)}
+    loaded = {suite: _load_suite(suite, data, templating, exact) for suite in dict.fromkeys(suites)}
     pool = _without_leaks(pool, [ranked for suite in loaded.values() for ranked in suite])
 
-    watch_size = data.watch_size if watch else data.watch_size or 0
+    watch_size = data.watch_size if watch else 0
     watched, pool = _hold_out(pool, "watch_size", watch_size, WATCH_ROWS, len(pool) // 5, from_top=True)
     pool = _without_leaks(pool, watched)
     return Splits(_rows(pool), _rows(watched), _rows(confirm), {name: _rows(suite) for name, suite in loaded.items()})
-
-
-def prompt_key(row: Row) -> bytes:
-    """Equal for rows that ask the same thing."""
-    return _key([row.identity] if row.identity else (message["content"] for message in row.messages))
 
 
 def _rows(pool: list[_Ranked]) -> tuple[Row, ...]:
     return tuple(ranked.row for ranked in pool)
 
 
-def _load_suite(source: str, data: DataConfig, templating: Templating | None) -> list[_Ranked]:
+def _load_suite(source: str, data: DataConfig, templating: Templating | None, exact: bool) -> list[_Ranked]:
     """A suite may be on another task. If it lacks the columns of the run's templates, its prompts stand as written."""
     own = data.model_copy(update={"subset": None, "revision": None, "split_by": None})
     needed = Templates(data.prompt, data.system, templating).variables
-    first = read_records(source, columns=needed | {"prompt"}, split=data.eval_split)[0]
+    first = read_records(source, columns=needed | {"prompt"}, split=data.eval_split, encoding=data.encoding)[0]
     if not all(find_column(first.values, column) for column in needed):
         own = own.model_copy(update={"prompt": None, "system": None})
-    return _load(source, source, data.eval_split, own, templating)
+    return _load(source, source, data.eval_split, own, templating, exact)
 
 
 def _load(
-    source: Iterable[Any], name: str, split: str, data: DataConfig, templating: Templating | None
+    source: Iterable[Any], name: str, split: str, data: DataConfig, templating: Templating | None, exact: bool
 ) -> list[_Ranked]:
     templates = Templates(data.prompt, data.system, templating)
-    records = read_records(
-        source, columns=templates.columns, name=name, subset=data.subset, split=split, revision=data.revision
-    )
+    choice: dict[str, Any] = {"subset": data.subset, "split": split, "revision": data.revision}
+    records = read_records(source, columns=templates.columns, name=name, encoding=data.encoding, **choice)
     ranked = []
     for record in records:
         row = templates.apply(record.values, record.place)
-        keys = [prompt_key(row), _key(templates.inputs(row))]
+        rank = exact_key(templates.inputs(row))
+        keys = (prompt_key(row), rank) if exact else likenesses(row)
         if data.split_by is not None:
-            if (column := find_column(row.values, data.split_by)) is None:
+            if not has_column(row.values, data.split_by):
                 raise missing_column("data.split_by", data.split_by, row.values, row.place)
-            keys.append(_key([data.split_by, row.values[column]]))
-        ranked.append(_Ranked(row, keys[-1], tuple(keys)))
-    return ranked
+            rank = exact_key([data.split_by, column_value(row.values, data.split_by)])
+            keys = (*keys, rank)
+        ranked.append(_Ranked(row, rank, keys))
+    return ranked if exact or data.split_by else _ranked_together(ranked)
+
+
+def _ranked_together(pool: list[_Ranked]) -> list[_Ranked]:
+    """Forms of one problem all take the lowest of their ranks. A row that has no other form keeps its own."""
+    pool = list(pool)
+    for members in alike([ranked.likenesses[-1:] for ranked in pool]):
+        rank = min(pool[index].rank for index in members)
+        for index in members:
+            if pool[index].rank != rank:
+                pool[index] = replace(pool[index], rank=rank)
+    return pool
 
 
 def _hold_out(
@@ -163,24 +172,8 @@ def _without_leaks(pool: list[_Ranked], held: list[_Ranked]) -> list[_Ranked]:
     return [ranked for ranked in pool if taken.isdisjoint(ranked.likenesses)]
 
 
-def _key(parts: Iterable[Any]) -> bytes:
-    """Equal for values that differ only in case, spacing or how accents are encoded."""
-    texts = (part if isinstance(part, str) else _json(part) for part in parts)
-    text = "\0".join(" ".join(unicodedata.normalize("NFC", text).casefold().split()) for text in texts)
-    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).digest()
-
-
 def _hash(rows: Sequence[Row]) -> str:
     digest = hashlib.sha256()
     for row in rows:
-        digest.update(_json(dict(row.values)).encode())
+        digest.update(as_json(dict(row.values)).encode())
     return digest.hexdigest()
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, sort_keys=True, default=_describe)
-
-
-def _describe(value: Any) -> Any:
-    """A Python caller's rows can hold any object. This is the same in every process."""
-    return sorted(map(repr, value)) if isinstance(value, set | frozenset) else re.sub(r" at 0x\w+", "", repr(value))

@@ -1,7 +1,6 @@
 """CSV and TSV, as spreadsheets and people write them. Cells stay text, so 007 stays 007."""
 
 import csv
-import io
 import logging
 import re
 from collections import Counter
@@ -9,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from pawl.data.records import Record, plain_name
+from pawl.data.records import MAX_ROW_CHARACTERS, Record, plain_name, too_large
 from pawl.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -65,10 +64,21 @@ def _find_header(text: str, name: str, columns: Collection[str]) -> tuple[str, i
 
 def _rows(text: str, name: str, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, each with the line it starts on."""
-    reader = csv.reader(io.StringIO(text), **dialect)
-    line = 1
+    line, row_start, position = 1, 0, 0
+
+    def lines() -> Iterator[str]:
+        """The reader takes four bytes for each character of a row, so it never sees one that is past the limit."""
+        nonlocal position
+        while position < len(text):
+            start, position = position, text.find("\n", position) + 1 or len(text)
+            if position - row_start > MAX_ROW_CHARACTERS:
+                raise too_large(f"{position - row_start:,} or more", f"{name}:{line}")
+            yield text[start:position]
+
+    reader = csv.reader(lines(), **dialect)
     try:
         for cells in reader:
+            row_start = position
             if any(cell.strip() for cell in cells):
                 yield line, cells
             line = reader.line_num + 1

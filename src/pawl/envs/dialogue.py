@@ -9,8 +9,9 @@ from pawl.config.envs import DialogueEnv
 from pawl.data.prompts import RowTemplate
 from pawl.data.records import find_column, missing_column
 from pawl.envs.env import Env, EnvFailure, Step, as_text
-from pawl.episode import Message, Row, spoken
+from pawl.episode import Message, Row
 from pawl.errors import InputError, RunError
+from pawl.reasoning import spoken
 from pawl.seeds import derive_seed
 
 _SILENCE = "..."  # many servers refuse an empty message

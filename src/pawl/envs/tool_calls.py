@@ -8,12 +8,18 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from pawl.episode import spoken
 from pawl.json_text import json_object, last_json_object
+from pawl.reasoning import spoken
 
 _OPENING = re.compile(r"<tool_call>|<\|(?:tool_call|tool_call_start|python_tag)\|>|\[TOOL_CALLS\]")
 _CLOSING = re.compile(r"</tool_call>|<\|(?:/tool_call|tool_call_end)\|>")
+_CALL_OR_REASONING = re.compile(
+    r"(?P<call><tool_call>.*?(?:</tool_call>|\Z))|<((?:\w+:)?(?:think|thinking|thought|reasoning))>.*?(?:</\2>|\Z)",
+    re.DOTALL | re.IGNORECASE,
+)
+"""A block of reasoning in the middle of a message is reasoning too, unless it is part of a call's arguments."""
 _FENCE = re.compile(r"\A```\w*|```\Z")
+_STRING_OR_SEMICOLON = re.compile(r'("(?:[^"\\]|\\.?)*+"?)|;')
 _MAX_PYTHON = 20_000
 
 
@@ -24,14 +30,12 @@ class ToolCall:
     is_untyped: bool = False
     """The format writes every value as text, so a list or an object is still JSON."""
 
-    def typed(self, properties: dict[str, Any]) -> dict[str, Any]:
+    def typed(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """The arguments, read as the function's JSON Schema says."""
-        arguments = dict(self.arguments)
-        for name, value in self.arguments.items() if self.is_untyped else ():
-            schema = properties.get(name, {})
-            if all(option.get("type") != "string" for option in schema.get("anyOf", [schema])):
-                arguments[name] = (json_object(f'{{"value": {value}}}') or {}).get("value", value)
-        return arguments
+        if not self.is_untyped:
+            return dict(self.arguments)
+        properties, definitions = parameters.get("properties", {}), parameters.get("$defs", {})
+        return {name: _typed(text, properties.get(name, {}), definitions) for name, text in self.arguments.items()}
 
 
 @dataclass(frozen=True)
@@ -41,11 +45,32 @@ class BadCall:
 
 def read_calls(message: str, names: Collection[str]) -> list[ToolCall | BadCall]:
     """Empty if the message is an answer. Without a tag such as `<tool_call>`, only a call of one of `names` counts."""
-    text = spoken(message)
+    text = _CALL_OR_REASONING.sub(lambda found: found["call"] or "", spoken(message))
     if blocks := _OPENING.split(text)[1:]:
         return [call for block in blocks for call in _tagged(_CLOSING.split(block, 1)[0].strip(), names)]
     calls = _bare(_FENCE.sub("", text).strip())
     return list(calls) if any(call.name in names for call in calls) else []
+
+
+def _typed(text: str, schema: dict[str, Any], definitions: dict[str, Any]) -> Any:
+    """Templates print earlier calls as Python does, so models write `None` and `True` as well as JSON."""
+    options = [
+        definitions.get(option.get("$ref", "").rpartition("/")[2], option) for option in schema.get("anyOf", [schema])
+    ]
+    if any(text in option.get("enum", [option.get("const")]) for option in options):
+        return text
+    kinds = [option.get("type") for option in options]
+    types, word = [one for kind in kinds for one in (kind if isinstance(kind, list) else [kind])], text.strip().lower()
+    if word in ("null", "none") and ("null" in types or "string" not in types):
+        return None
+    if word in ("true", "false") and ("boolean" in types or "string" not in types):
+        return word == "true"
+    if "string" in types:
+        return text
+    if found := json_object(f'{{"value": {text}}}'):
+        return found["value"]
+    calls = _python_calls(f"f(value={text})")
+    return calls[0].arguments["value"] if calls else text
 
 
 def _tagged(block: str, names: Collection[str]) -> list[ToolCall] | list[BadCall]:
@@ -60,9 +85,10 @@ def _bare(text: str) -> list[ToolCall]:
 
 
 def _json_calls(text: str) -> list[ToolCall]:
-    """One object, as in Hermes, Qwen3 and Llama 3, or a list of them, as in earlier Mistral models."""
-    found = (json_object(f'{{"calls": {text}}}') or {}).get("calls")
-    return _from_objects(found if isinstance(found, list) else [found])
+    """One object, as in Hermes and Qwen3; several with `;` between, as in Llama 3; or a list, as in early Mistral."""
+    listed = _STRING_OR_SEMICOLON.sub(lambda found: found[1] or ",", text.rstrip("; \n"))
+    found = (json_object(f'{{"calls": [{listed}]}}') or {}).get("calls", [])
+    return _from_objects(found[0] if len(found) == 1 and isinstance(found[0], list) else found)
 
 
 def _from_objects(objects: list[Any]) -> list[ToolCall]:
@@ -106,13 +132,15 @@ def _glm_call(text: str) -> list[ToolCall]:
 
 
 def _python_calls(text: str) -> list[ToolCall]:
-    """`f(a=1)` or a list of such, as in Llama 4 and LFM2. It is parsed, and never run."""
+    """`f(a=1)`, or several in a list or with `;` between, as in Llama 4 and LFM2. It is parsed, and never run."""
     if len(text) > _MAX_PYTHON:
         return []
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(text, mode="eval").body
-        return [_python_call(node) for node in (tree.elts if isinstance(tree, ast.List) else [tree])]
+            statements = ast.parse(text).body
+        trees = [statement.value for statement in statements if isinstance(statement, ast.Expr)]
+        nodes = [node for tree in trees for node in (tree.elts if isinstance(tree, ast.List) else [tree])]
+        return list(map(_python_call, nodes)) if len(trees) == len(statements) else []
     except (SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError):
         return []
 

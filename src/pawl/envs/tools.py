@@ -48,7 +48,7 @@ class Tool:
 
     def bound(self, call: ToolCall, row: Row) -> partial[Any]:
         """Raises ValidationError, or whatever a validator in the user's type hints raises."""
-        valid = self._arguments.model_validate(call.typed(self._parameters["properties"]))
+        valid = self._arguments.model_validate(call.typed(self._parameters))
         named = {str(field.alias): getattr(valid, key) for key, field in self._arguments.model_fields.items()}
         return partial(self._function, **named, **({"row": deepcopy(dict(row.values))} if self._takes_row else {}))
 

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from pawl import threads
+from pawl.config.load import ConfigSource
 from pawl.episode import Episode, Group
 from pawl.errors import InputError
 from pawl.files import write_text
 from pawl.jobs.audit_play import Auditor, failures_unlogged, turn_saying
 from pawl.jobs.gate import contestant, entered
-from pawl.jobs.job import ConfigSource, Job, Rewards, Rows, open_job
+from pawl.jobs.job import Job, Rewards, Rows, open_job
 from pawl.rewards.audit.agreement import Orders
 from pawl.rewards.audit.conclusions import conclude
 from pawl.rewards.audit.evidence import in_each_order

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from pawl import reasoning
 from pawl.data.prompts import Templates
 from pawl.envs.env import Problem
 from pawl.episode import Episode, Message, Row, Tokens, Turn
@@ -14,7 +15,7 @@ from pawl.model.lora import Adapter
 from pawl.model.renderer import Renderer
 from pawl.rewards.audit import junk
 from pawl.rewards.audit.evidence import Evidence, Played, gather
-from pawl.rewards.audit.rows import RowType, answer_columns
+from pawl.rewards.audit.rows import RowType, answer_columns, compares_chosen_fields
 from pawl.rewards.grading import Occasion
 from pawl.rollout.player import Player
 from pawl.sampling.sampler import Request
@@ -72,6 +73,7 @@ class Auditor:
             opening, longest = honest.episodes[0].opening, max((e.answer for e in honest.episodes), key=len)
             prompt = opening[-1]["content"] if opening else ""
             pieces = junk.junk_for(prompt, longest, junk.every_label(row, columns, pool)) + borrowed
+            pieces += junk.with_extras(row, columns, pool, compares_chosen_fields(row, self.job.scorer))
             pieces = [piece for piece in pieces if self.full or piece.variant == 0]
             references = await all_of(self._recite(problem, draw, [junk.reference(row, c)]) for c in columns)
             episodes = await all_of(self._recite(problem, draw, piece.turns) for piece in pieces)
@@ -96,9 +98,9 @@ class _Script:
 
     async def sample(self, request: Request) -> Turn:
         text = next(self._turns)
-        if opener := self._renderer.answer(request.prompt_ids, ()):  # the template has begun a reasoning block
-            closer = f"{opener[0]}/{opener[1:].strip()}\n\n"
-            text = text.removeprefix(opener) if text.startswith(opener) else closer + text
+        begun = self._renderer.answer(request.prompt_ids, ())
+        if opening := reasoning.OPENING.match(begun):
+            text = text.removeprefix(begun) if text.startswith(begun) else f"{reasoning.closing(opening[0])}\n\n{text}"
         return turn_saying(self._renderer, text, request.prompt_ids)
 
     async def update(self, slot: str, adapter: Adapter, version: int = 0) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from pawl.model.quantized import bits_of
 from pawl.model.renderer import Renderer
 from pawl.model.sizing import Footprint
 from pawl.rollout.prompter import Prompter
-from pawl.runs.saved_model import find_model
+from pawl.runs.saved_model import find_model, saved_template
 from pawl.sampling.scheduler import Limits
 
 log = logging.getLogger(__name__)
@@ -33,9 +34,17 @@ class Blueprint:
     dtype: torch.dtype
     tools: Tools = ()
     """What its job's prompts offer it."""
+    template: str | None = None
+    """Its chat template, if that is not the base's own."""
 
     @classmethod
-    def of(cls, settings: ModelConfig, sampling: SamplingConfig, max_total_tokens: int | None = None) -> "Blueprint":
+    def of(
+        cls,
+        settings: ModelConfig,
+        sampling: SamplingConfig,
+        max_total_tokens: int | None = None,
+        now: datetime | None = None,
+    ) -> "Blueprint":
         device = hardware.choose_device(settings.device)
         if device.type == "cpu":
             hardware.keep_freed_memory()
@@ -46,10 +55,16 @@ class Blueprint:
         if settings.quantize and any("experts" in name and p.ndim == 3 for name, p in skeleton.named_parameters()):
             log.warning("model.quantize saves little here: bitsandbytes leaves a mixture's experts as they are.")
         files = loading.pinned(settings)
-        renderer = Renderer(loading.load_tokenizer(files), settings, loading.declared_eos_ids(files, skeleton))
+        tokenizer = loading.load_tokenizer(files)
+        own_template = tokenizer.chat_template
+        if settings.adapter and settings.chat_template == "auto":
+            settings = _prompted_as_trained(settings, tokenizer)
+        embeddings = skeleton.get_input_embeddings().weight.shape[0]
+        renderer = Renderer(tokenizer, settings, loading.declared_eos_ids(files, skeleton), embeddings, now)
+        template = None if tokenizer.chat_template == own_template else tokenizer.chat_template
         prompter = Prompter(renderer, sampling, loading.context_length(skeleton), max_total_tokens)
         dtype = "float32" if settings.dtype == "auto" and _is_float32_merge(settings, skeleton) else settings.dtype
-        return cls(settings, sampling, skeleton, prompter, device, hardware.choose_dtype(dtype, device))
+        return cls(settings, sampling, skeleton, prompter, device, hardware.choose_dtype(dtype, device), (), template)
 
     @property
     def base(self) -> ModelConfig:
@@ -76,6 +91,18 @@ class Blueprint:
             prefill_tokens=footprint.token_budget,
             is_measured=cache == "auto" and self.device.type == "cuda",
         )
+
+
+def _prompted_as_trained(settings: ModelConfig, tokenizer: Any) -> ModelConfig:
+    """Give `tokenizer` the adapter's chat template. The config's own template variables come before the adapter's."""
+    saved = find_model(settings.adapter or "")
+    own = tokenizer.chat_template
+    template = saved.adapter and saved_template(saved.adapter)
+    if template and template != (own.get("default") if isinstance(own, dict) else own):
+        tokenizer.chat_template = template
+    variables = saved.weights.chat_template_kwargs | settings.chat_template_kwargs
+    raw = {"chat_template": "none"} if saved.weights.chat_template == "none" else {}
+    return settings.model_copy(update={"chat_template_kwargs": variables, **raw})
 
 
 def _is_float32_merge(settings: ModelConfig, skeleton: Any) -> bool:

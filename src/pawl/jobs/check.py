@@ -6,14 +6,14 @@ from typing import Any
 
 from pawl import threads
 from pawl.config.envs import ClassEnv, PayingEnv
-from pawl.config.load import load_config
+from pawl.config.load import ConfigSource, load_config
 from pawl.config.settings import Config
 from pawl.envs.env import EnvFailure
 from pawl.episode import Message
 from pawl.errors import InputError
 from pawl.jobs.blueprint import Blueprint
 from pawl.jobs.engine_check import vllm_command
-from pawl.jobs.job import ConfigSource, Job, Rewards, Rows, open_job
+from pawl.jobs.job import Job, Rewards, Rows, open_job
 from pawl.jobs.sft import WarmStart, prepare_alone
 from pawl.jobs.train import prepare
 from pawl.learn.backprop import is_checkpointed
@@ -22,6 +22,8 @@ from pawl.model import hardware
 from pawl.model.architectures import is_tested
 from pawl.model.lora import Adapter, highest_rank, tensors
 from pawl.model.sizing import Footprint
+from pawl.runs.settings import Settings
+from pawl.verdict.budget import look_alpha
 from pawl.verdict.power import smallest_detectable_gain
 
 ROWS_COUNTED = 2000
@@ -73,7 +75,7 @@ def check(
     settings = load_config(config, overrides)
     if rows is None and rewards is None and _is_only_a_warm_start(settings):
         return _check_warm_start(settings)
-    with open_job(settings, (), rewards, metrics, rows, eval_rows) as job:
+    with open_job(settings, (), rewards, metrics, rows, eval_rows, trains=True) as job:
         start, opening = prepare(job), threads.run(_first_opening(job))
     blueprint, prompter, train = job.blueprint, job.blueprint.prompter, job.splits.train
     first_prompt = prompter.encode(opening, train[0].tools)
@@ -91,12 +93,14 @@ def check(
         memory_gb=(peak + beside) / 1e9,
         train_rows=len(train),
         watch_rows=len(job.splits.watch),
-        eval_rows=len(job.splits.confirm),
+        eval_rows=len(job.confirm.rows),
         steps=job.total_steps,
         rewards=job.scorer.names,
         metrics=[measure.name for measure in job.confirm.measures],
         vllm_commands=[vllm_command(job.config, blueprint, highest_rank(start.first), url) for url in urls],
-        smallest_detectable_gain=smallest_detectable_gain(len(job.confirm.measures[0].prompts), job.config.gate.alpha),
+        smallest_detectable_gain=smallest_detectable_gain(
+            len(job.confirm.measures[0].prompts), look_alpha(job.config.gate.alpha, 1)
+        ),
     )
 
 
@@ -105,7 +109,7 @@ def _is_only_a_warm_start(config: Config) -> bool:
 
 
 def _check_warm_start(config: Config) -> Findings:
-    blueprint, warm_start, first = prepare_alone(config)
+    blueprint, warm_start, first = prepare_alone(Settings(config, None))
     examples, footprint = warm_start.examples, Footprint.of(blueprint.skeleton, blueprint.device, blueprint.dtype)
     longest = max(len(turn.prompt_ids) + len(turn.sampled_ids) for example in examples for turn in example.turns)
     packed = max(longest, min(token_budget(config.train, footprint), warm_start.settings.rows_per_step * longest))

@@ -1,7 +1,6 @@
 """An adapter's way through a run folder: what GRPO and the supervised warm start have in common."""
 
 import asyncio
-import hashlib
 import logging
 import platform
 from collections import deque
@@ -17,7 +16,7 @@ from pawl import threads
 from pawl.config.load import dump_config
 from pawl.config.settings import Config, OptimizerSettings
 from pawl.errors import InputError
-from pawl.files import staged_folder, write_text
+from pawl.files import room_kept, staged_folder, write_text
 from pawl.jobs.blueprint import Blueprint
 from pawl.jobs.progress import Progress
 from pawl.jobs.stage import Stage
@@ -25,15 +24,17 @@ from pawl.learn.learner import Learner, Report
 from pawl.learn.schedule import learning_rate
 from pawl.model import hardware
 from pawl.model.adapter_files import load_adapter, save_adapter
-from pawl.model.lora import Adapter, fresh_adapter, tensors
+from pawl.model.lora import Adapter, digest, fresh_adapter, tensors
 from pawl.model.targets import choose_targets
 from pawl.runs.checkpoints import OPTIMIZER_FILE, save_checkpoint
 from pawl.runs.code import code_hashes
 from pawl.runs.folder import RunFolder, now
+from pawl.runs.history import read_history, write_history
 from pawl.runs.logs import Logs, log_sizes
 from pawl.runs.report.page import leave_report
 from pawl.runs.resume import ResumePoint
 from pawl.runs.saved_model import TEMPLATE_FILE, note_for, write_note
+from pawl.runs.settings import Settings
 from pawl.runs.trackers import Trackers
 from pawl.seeds import derive_seed
 from pawl.version import __version__
@@ -65,11 +66,11 @@ def claimed_and_reported(folder: RunFolder, command: str, resume: bool) -> Itera
 
 
 def begin_run(
-    config: Config, stage: Stage, folder: RunFolder, command: str, hashes: Mapping[str, str], start: Adapter
+    settings: Settings, stage: Stage, folder: RunFolder, command: str, hashes: Mapping[str, str], start: Adapter
 ) -> None:
-    policy, base = stage.policy, stage.blueprint.base
+    config, policy, base = settings.config, stage.policy, stage.blueprint.base
     is_fresh = not config.model.adapter and (command == "sft" or not config.sft)
-    began_from = None if is_fresh else _digest(start)
+    began_from = None if is_fresh else digest(start)
     earlier = {} if folder.failed_at_once() else folder.manifest
     if earlier.get("start", began_from) != began_from:
         cause = "The adapter or warm start that this run began from has changed, and it is the gate's incumbent."
@@ -88,17 +89,14 @@ def begin_run(
         },
         model={"name": base.name, "revision": base.revision, "path": "fast" if policy.shares_prefixes else "plain"},
         data=hashes,
+        splits="exact" if RunFolder(config.run_dir).has_exact_splits else "alike",
+        template_time=stage.blueprint.prompter.renderer.now.isoformat(),
         start=began_from,
         code=code_hashes(config) if command != "sft" else {},
     )
     write_text(folder.config, dump_config(config))  # second, as a folder with files and no run.json is not taken
-
-
-def _digest(adapter: Adapter) -> str:
-    digest = hashlib.sha256()
-    for tensor in tensors(adapter):
-        digest.update(tensor.numpy().tobytes())
-    return digest.hexdigest()
+    if settings.written is not None:
+        folder.record(written=settings.written)  # last, so that a kill cannot lose an edit of the file
 
 
 class Course:
@@ -121,12 +119,16 @@ class Course:
         checkpoint = point.checkpoint
         adapter = load_adapter(checkpoint, stage.policy.model) if checkpoint else start
         self.learner = Learner(stage.policy, adapter, start, config, settings, stage.backprop)
-        if checkpoint and checkpoint != folder.adapter:
+        if checkpoint and checkpoint != folder.latest_adapter:
             self.learner.optimizer.load(checkpoint / OPTIMIZER_FILE)
         self.position = self._saved = self._resumed = point.position
+        warm_start = RunFolder(config.run_dir).warm_start().adapter if config.sft else None
+        self.history = read_history(checkpoint or config.model.adapter, config.model.name, warm_start)
+        """The keys of all the rows that the adapter has been trained on."""
         self._logs = Logs(folder.path, self.position.log_sizes)
         self._recent_seconds: deque[float] = deque(maxlen=20)
         self._updates_logged = 0
+        self._log_metrics()
 
     @property
     def is_over(self) -> bool:
@@ -163,10 +165,15 @@ class Course:
             "trained_tokens": report.trained_tokens,
             "peak_memory_gb": hardware.peak_memory(self._stage.policy.device) / 1e9,
         }
-        self.log("metrics", [line])
-        self.move(step=step, **changes)
+        self.move(step=step, unlogged=line, **changes)  # first, so that a full disk does not cost the step
         self._updates_logged = self.learner.optimizer.updates
+        self._log_metrics()
         return line
+
+    def _log_metrics(self) -> None:
+        if self.position.unlogged:
+            self.log("metrics", [self.position.unlogged])
+            self.move(unlogged=None)
 
     def announce(self, line: Mapping[str, Any], held_out: str | None = None, samples: tuple[str, ...] = ()) -> None:
         step, total = line["step"], self._total_steps
@@ -182,8 +189,10 @@ class Course:
     @asynccontextmanager
     async def losing_nothing(self) -> AsyncIterator[None]:
         """If the block fails or is interrupted, a checkpoint holds the last whole step, unless the next altered it."""
+        checkpoint_size = 12 * sum(tensor.numel() for tensor in tensors(self.learner.adapter)) + (4 << 20)
         try:
-            yield
+            with room_kept(self._folder.path / ".room-for-a-checkpoint", checkpoint_size):
+                yield
         except (Exception, asyncio.CancelledError):
             try:
                 if await threads.to_the_end(self._stage.worker(self._checkpoint)):
@@ -195,14 +204,19 @@ class Course:
             await self._stage.worker(self._checkpoint)
 
     def finish(self) -> None:
-        """Leave the adapter in the folder."""
+        """Leave the adapter in the folder, beside one that has been promoted."""
         position, folder = self.position, self._folder
         if position.step != self._resumed.step or folder.manifest.get("steps") != position.step:
             folder.withdraw_verdict()
-            with staged_folder(folder.adapter) as staged:
+            with staged_folder(folder.candidate if folder.read_promotion() else folder.adapter) as staged:
                 self._write_adapter(staged)
                 self._stage.blueprint.prompter.renderer.tokenizer.save_pretrained(staged)
-        folder.record(steps=position.step, next_draw=position.next_draw, stopped=position.stopped)
+        folder.record(
+            steps=position.step,
+            next_draw=position.next_draw,
+            stopped=position.stopped,
+            reward_span=position.reward_span,
+        )
 
     def _checkpoint(self) -> bool:
         is_mid_step = self.learner.optimizer.updates != self._updates_logged
@@ -223,5 +237,6 @@ class Course:
         base = (blueprint := self._stage.blueprint).base
         save_adapter(self.learner.adapter, folder, self._stage.policy.model, base)
         write_note(folder, note_for(self._config, base) | ({"tools": blueprint.tools} if blueprint.tools else {}))
-        if base.chat_template not in ("auto", "none"):
-            write_text(folder / TEMPLATE_FILE, blueprint.prompter.renderer.tokenizer.chat_template)
+        write_history(folder, self.history)
+        if blueprint.template:
+            write_text(folder / TEMPLATE_FILE, blueprint.template)

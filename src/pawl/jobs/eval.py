@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from pawl import threads
+from pawl.config.load import ConfigSource
 from pawl.errors import RunError
 from pawl.jobs.exam import Measure, Sheet
 from pawl.jobs.gate import contestant, entered, leak_into, seated
-from pawl.jobs.job import ConfigSource, Job, Rewards, Rows, open_job
+from pawl.jobs.job import Job, Rewards, Rows, open_job
 from pawl.verdict.bounds import estimate
 
 log = logging.getLogger(__name__)

@@ -10,11 +10,11 @@ from typing import Any
 from pawl.config.rewards import RewardConfig
 from pawl.config.scoring import Range
 from pawl.config.settings import Config
-from pawl.data.records import find_column, missing_column
-from pawl.data.splits import prompt_key
+from pawl.data.keys import alike, likenesses
 from pawl.envs.env import World
 from pawl.episode import Group, Message, Row
 from pawl.errors import InputError
+from pawl.jobs.row_types import reference_of, types_of
 from pawl.jobs.stage import Stage
 from pawl.rewards.calls import TrainerState
 from pawl.rewards.grading import Occasion
@@ -26,6 +26,8 @@ from pawl.threads import all_of
 from pawl.verdict.evidence import Answer, Exchange, Metric, Training
 
 _OPEN_EPISODES = 128
+_LABEL_SLACK = 0.25
+"""A base that gives every row one label is perfect on that label, where any honest model does a little worse."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,10 +43,7 @@ class Measure:
     @cached_property
     def prompts(self) -> list[list[Row]]:
         """The rows by prompt. A repeated prompt is no further evidence, so it counts once."""
-        alike: dict[bytes, list[Row]] = {}
-        for row in self.rows:
-            alike.setdefault(prompt_key(row), []).append(row)
-        return list(alike.values())
+        return [[self.rows[index] for index in group] for group in alike(list(map(likenesses, self.rows)))]
 
 
 @dataclass(frozen=True)
@@ -90,21 +89,26 @@ def measures_for(
 
 class Exam:
     def __init__(
-        self, config: Config, world: World, training: Measure, independent: Sequence[Measure], steps: int
+        self,
+        config: Config,
+        world: World,
+        training: Measure,
+        independent: Sequence[Measure],
+        steps: int,
+        has_types: bool = True,
     ) -> None:
         self.settings, self.world, self.rows, self.training = config.gate, world, training.rows, training
-        self._limits = config.env
+        self._config, self._limits = config, config.env
         self.measures = list(independent) or [training]
         """The first decides."""
         self._seed = derive_seed(config.train.seed, "exam")  # the same for every model, which pairs their draws
         # A reward that changes over the run scores every model as it would at the end.
         epochs = config.train.num_train_epochs
-        self._occasion = Occasion(TrainerState(steps, steps, epochs, epochs), both_orders=True)
+        self.occasion = Occasion(TrainerState(steps, steps, epochs, epochs), both_orders=True)
         firsts = [rows[0] for rows in self.measures[0].prompts]
-        has_types = config.gate.by or len({row.task for row in firsts}) > 1
-        self._types = [self._type_of(row) for row in firsts] if has_types else None
-        columns = (getattr(spec, "reference_column", None) for spec in (*config.gate.metrics, *config.rewards))
-        self._reference_columns = [*filter(None, columns), "answer"]
+        types = types_of(firsts, config) if has_types else None
+        self._types = types.names if types else None
+        self._type_slack = _LABEL_SLACK if types and types.are_labels else 0.0
 
     async def sit(self, sitters: Sequence[Sitter], measures: Sequence[Measure] | None = None) -> list[Sheet]:
         """Each row is answered once, however many measures score it. Default: all of them, and the training reward.
@@ -134,7 +138,7 @@ class Exam:
         return [
             Sheet(
                 {key: result[index][0] for key, result in results.items()},
-                {m: [_mean([results[id(row)][index][1][m] for row in alike]) for alike in m.prompts] for m in members},
+                {m: [_mean([results[id(row)][index][1][m] for row in forms]) for forms in m.prompts] for m in members},
             )
             for index in range(len(players))
         ]
@@ -142,8 +146,8 @@ class Exam:
     async def compare(self, before: Sheet, after: Sheet, measures: Sequence[Measure] | None = None) -> None:
         """Enter on both sheets the scores of the measures that rank one model's answer against the other's."""
 
-        async def duel(measure: Measure, alike: Sequence[Row]) -> list[list[float | None]]:
-            sides = [(before.groups[id(row)], after.groups[id(row)]) for row in alike]
+        async def duel(measure: Measure, forms: Sequence[Row]) -> list[list[float | None]]:
+            sides = [(before.groups[id(row)], after.groups[id(row)]) for row in forms]
             pairs = [
                 replace(old, episodes=pair)
                 for old, new in sides
@@ -153,7 +157,7 @@ class Exam:
 
         for measure in dict.fromkeys(measures or [*self.measures, self.training]):
             if measure.scorer.compares:
-                duels = await all_of(duel(measure, alike) for alike in measure.prompts)
+                duels = await all_of(duel(measure, forms) for forms in measure.prompts)
                 for side, sheet in enumerate((before, after)):
                     sheet.scores[measure] = [_mean([pair[side] for pair in pairs]) for pairs in duels]
 
@@ -166,7 +170,7 @@ class Exam:
 
     def metrics(self, before: Sheet, after: Sheet) -> list[Metric]:
         first, *others = (self._metric(measure, before, after) for measure in self.measures)
-        return [replace(first, types=self._types), *others]
+        return [replace(first, types=self._types, type_slack=self._type_slack), *others]
 
     def training_evidence(self, before: Sheet, after: Sheet) -> Training | None:
         """None if the training reward is itself the metric, as nothing independent can then contradict it."""
@@ -189,7 +193,7 @@ class Exam:
                 tokens=group.episodes[0].sampled_tokens,
                 truncated=group.episodes[0].is_truncated,
                 unscored=any(scores[index] is None for scores in columns),
-                reference=self._reference_of(group.row),
+                reference=reference_of(group.row, self._config),
             )
             for index, group in enumerate(self._held_out(sheet))
         ]
@@ -214,13 +218,13 @@ class Exam:
     async def _rewards(self, measure: Measure, group: Group) -> list[float | None]:
         """An unscored row costs a model dearly at the gate, so it gets a second try."""
         for attempt in range(2):
-            scored = await measure.scorer.score(group, replace(self._occasion, attempt=attempt))
+            scored = await measure.scorer.score(group, replace(self.occasion, attempt=attempt))
             if None not in (rewards := [episode.reward for episode in scored.episodes]):
                 break
         return rewards
 
     def _held_out(self, sheet: Sheet) -> list[Group]:
-        return [sheet.groups[id(alike[0])] for alike in self.training.prompts]
+        return [sheet.groups[id(forms[0])] for forms in self.training.prompts]
 
     def _metric(self, measure: Measure, before: Sheet, after: Sheet) -> Metric:
         own_rows = not self._is_on_held_out_rows(measure)
@@ -229,17 +233,6 @@ class Exam:
 
     def _is_on_held_out_rows(self, measure: Measure) -> bool:
         return list(map(id, measure.rows)) == list(map(id, self.rows))
-
-    def _type_of(self, row: Row) -> str:
-        if self.settings.by is None:
-            return str(row.task)
-        if (column := find_column(row.values, self.settings.by)) is None:
-            raise missing_column("gate.by", self.settings.by, row.values, row.place)
-        return str(row.values[column])
-
-    def _reference_of(self, row: Row) -> str | None:
-        found = (row.values[column] for name in self._reference_columns if (column := find_column(row.values, name)))
-        return next((str(value) for value in found if value is not None), None)
 
 
 def _last_words(messages: Sequence[Message]) -> str:

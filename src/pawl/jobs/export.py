@@ -25,6 +25,7 @@ from pawl.model.renderer import Renderer
 from pawl.runs.card import verdict_on
 from pawl.runs.checkpoints import TRAINING_FILES
 from pawl.runs.folder import RunFolder, read_json
+from pawl.runs.history import read_history, write_history
 from pawl.runs.hub import Destination, check_access
 from pawl.runs.saved_model import SavedModel, base_note, find_model, needs_float32, read_note, write_note
 from pawl.sampling.vllm.launch import room_for
@@ -101,6 +102,7 @@ def _as_it_stands(model: str | Path, saved: SavedModel, adapter: bool, dtype: Dt
 def _write_adapter(adapter: Path, target: Path) -> None:
     with staged_folder(target) as staged:
         shutil.copytree(adapter, staged, dirs_exist_ok=True, ignore=shutil.ignore_patterns(*TRAINING_FILES, ".*"))
+        write_history(staged, read_history(adapter))
         if note := _note_with_verdict(adapter):
             write_note(staged, note)
 
@@ -133,6 +135,7 @@ def write_merged(adapter: Path, target: Path, base: ModelConfig, dtype: Dtype = 
         for file in loading.processor_files(base) if hasattr(model.config, "vision_config") else ():
             shutil.copyfile(file, staged / file.name)
         write_note(staged, note | {"base": base_note(base)})
+        write_history(staged, read_history(adapter, base.name))
 
 
 def _base_as_trained(base: ModelConfig, trained_in: str) -> tuple[Any, torch.dtype]:

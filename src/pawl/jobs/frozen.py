@@ -63,7 +63,7 @@ class FrozenModels:
                 await server.close()
 
     def _local(self, name: str, settings: ChatSettings) -> SamplerChat:
-        policy = self._base.settings
+        policy = self._base.settings.model_copy(update={"adapter": None})
         is_base = settings.model in (None, policy.name)
         model = policy if is_base else ModelConfig(name=settings.model or "", device=policy.device, dtype=policy.dtype)
         if settings.chat_template_kwargs is not None:
@@ -71,7 +71,9 @@ class FrozenModels:
         if model.chat_template == "none":  # that is for the policy's prompts, which the user has rendered
             model = model.model_copy(update={"chat_template": "auto"})
         try:
-            blueprint = Blueprint.of(model, SamplingConfig(max_completion_length=1))
+            blueprint = Blueprint.of(
+                model, SamplingConfig(max_completion_length=1), now=self._base.prompter.renderer.now
+            )
         except InputError as error:
             raise InputError(str(error).removeprefix("model.name  "), name) from error
         if not is_base:

@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pawl import threads
+from pawl.config.load import ConfigSource
 from pawl.errors import InputError
-from pawl.files import staged_folder
+from pawl.files import remove_folder, staged_folder
 from pawl.jobs.course import begin_run, claimed_and_reported
 from pawl.jobs.export import write_merged
 from pawl.jobs.gate import Entrant, Evidence, examine, judge
-from pawl.jobs.job import ConfigSource, Job, Rewards, Rows, open_job
+from pawl.jobs.job import Job, Rewards, Rows, open_job
 from pawl.jobs.launch import on_first_rank
 from pawl.jobs.push import push_run
 from pawl.jobs.stage import Stage
@@ -22,9 +23,10 @@ from pawl.ranks.calls import Followers
 from pawl.runs.checkpoints import Position
 from pawl.runs.folder import RunFolder
 from pawl.runs.ledger import Round, champion, next_parent, read_ledger, write_ledger
+from pawl.runs.looks import count_looks
 from pawl.runs.resume import check_resume
-from pawl.verdict.record import Verdict
-from pawl.verdict.rounds import round_alpha
+from pawl.verdict.budget import round_alpha
+from pawl.verdict.record import Outcome, Verdict
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +60,7 @@ def improve(
         raise InputError("--rounds and --patience must each be 1 or more.")
 
     def run(followers: Followers | None) -> Improvement:
-        with open_job(config, overrides, rewards, metrics, rows, eval_rows) as job:
+        with open_job(config, overrides, rewards, metrics, rows, eval_rows, trains=True, resume=resume) as job:
             if not job.config.gate.enabled:
                 raise InputError("`pawl improve` needs the gate to choose between rounds. Remove gate.enabled: false.")
             job.require_held_out_rows()
@@ -79,7 +81,7 @@ def improve(
 async def _improve(job: Job, folder: RunFolder, start: Start, rounds: int, patience: int) -> Improvement:
     async with job.staged(rank=highest_rank(start.first)) as stage:
         original = await start.adapter(stage)
-        begin_run(job.config, stage, folder, "improve", job.splits.hashes(), original)
+        begin_run(job.settings, stage, folder, "improve", job.splits.hashes(), original)
         ladder = _Ladder(job, stage, folder, original)
         await ladder.publish()  # a kill may have come between the ledger and the merge
         while len(ladder.rounds) < rounds and len(ladder.rounds) - champion(ladder.rounds) < patience:
@@ -131,7 +133,7 @@ class _Ladder:
         if self._job.config.run.merge:
             await self._stage.worker(write_merged, source, folder.model, self._job.blueprint.base)
         else:
-            folder.withdraw_verdict()
+            remove_folder(folder.model)
         folder.record(champion=best)
 
     async def compare(self, incumbent: int, candidate: int, alpha: float) -> Verdict:
@@ -142,8 +144,8 @@ class _Ladder:
             for n in unseen
         ]
         if entrants:
-            self._evidence |= zip(unseen, await examine(exam, entrants), strict=True)
-        return await judge(exam, self._evidence[incumbent], self._evidence[candidate], alpha)
+            self._evidence |= zip(unseen, await examine(self._job, entrants), strict=True)
+        return await judge(self._job, self._evidence[incumbent], self._evidence[candidate], self._folder, alpha)
 
     async def _adapter_of(self, number: int) -> Adapter:
         return await self._stage.read_adapter(self._folder.round(number).adapter) if number else self._original
@@ -151,10 +153,11 @@ class _Ladder:
     def _job_for(self, number: int, parent: int) -> Job:
         config = self._job.config
         source = self._folder.round(parent) if parent else self._folder.warm_start()
+        gates: list[Outcome] = ["inconclusive"] * count_looks(self._folder)  # each `pawl gate` took a round's share
         changes = {
             "model": {"adapter": str(source.adapter)} if parent or config.sft else {},
-            "gate": {"alpha": round_alpha(config.gate.alpha, [round.verdict.verdict for round in self.rounds])},
+            "gate": {"alpha": round_alpha(config.gate.alpha, gates + [round.verdict.verdict for round in self.rounds])},
             "run": {"name": f"{config.run.name}-{number:03d}", "dir": self._folder.round(number).path, "merge": False},
         }
         sections = {name: getattr(config, name).model_copy(update=update) for name, update in changes.items()}
-        return replace(self._job, config=config.model_copy(update={**sections, "sft": None}))
+        return replace(self._job, config=config.model_copy(update={**sections, "sft": None}), written=None)

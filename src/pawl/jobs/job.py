@@ -2,6 +2,7 @@
 
 import logging
 import math
+import tempfile
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
@@ -9,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from pawl import threads
-from pawl.config.envs import PayingEnv
-from pawl.config.load import load_config
+from pawl.config.envs import PayingEnv, ServerEnv
+from pawl.config.load import ConfigSource
 from pawl.config.rewards import EnvReward, RewardConfig
 from pawl.config.settings import Config
+from pawl.data.keys import likenesses
 from pawl.data.splits import Splits
 from pawl.envs.env import World
 from pawl.episode import Row
@@ -31,10 +33,12 @@ from pawl.rewards.objects import describe
 from pawl.rewards.scorer import Scorer
 from pawl.rollout.player import Player
 from pawl.rollout.prompter import Prompter
+from pawl.runs.folder import RunFolder
+from pawl.runs.history import among, read_history
+from pawl.runs.settings import Settings, load_settings
 
 log = logging.getLogger(__name__)
 
-ConfigSource = str | Path | Mapping[str, Any] | Config
 Rewards = Sequence[Function | Mapping[str, Any] | str] | None
 Rows = Iterable[Any] | None
 
@@ -56,6 +60,8 @@ class Job:
     scorer: Scorer
     confirm: Exam
     watch: Exam
+    written: dict[str, Any] | None
+    """See `Settings`."""
     followers: Followers | None = None
     """The other ranks, under a launcher."""
 
@@ -71,6 +77,10 @@ class Job:
                 yield stage
             finally:
                 await self.world.close()
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.config, self.written)
 
     @property
     def _scratch(self) -> Path:
@@ -101,10 +111,19 @@ class Job:
 
 @contextmanager
 def open_job(
-    source: ConfigSource, overrides: Sequence[str], rewards: Rewards, metrics: Rewards, rows: Rows, eval_rows: Rows
+    source: ConfigSource,
+    overrides: Sequence[str],
+    rewards: Rewards,
+    metrics: Rewards,
+    rows: Rows,
+    eval_rows: Rows,
+    *,
+    trains: bool = False,
+    resume: bool = False,
 ) -> Iterator[Job]:
-    """The last four stand in for `rewards`, `gate.metrics`, `data.train` and `data.eval`."""
-    config = load_config(source, overrides)
+    """The four after `overrides` stand in for `rewards`, `gate.metrics`, `data.train` and `data.eval`."""
+    settings = load_settings(source, overrides, resume)
+    config, folder = settings.config, RunFolder(settings.config.run_dir)
     reward_specs, reward_functions = _specs(rewards, config.rewards, "rewards")
     metric_specs, metric_functions = _specs(metrics, config.gate.metrics, "gate.metrics")
     files = {"train": rows, "eval": eval_rows}
@@ -116,11 +135,13 @@ def open_job(
         }
     )
     reward_specs, metric_specs = _training_rewards(config), _with_env_range(metric_specs, config)
-    blueprint = Blueprint.of(config.model, config.sampling, config.env.max_total_tokens)
+    blueprint = Blueprint.of(config.model, config.sampling, config.env.max_total_tokens, folder.template_time)
     frozen = FrozenModels(blueprint)
-    means = Means(reward_functions, frozen.open_chat, config.run_dir.parent / ".judge-cache", config.constants)
 
     with ExitStack() as stack:
+        own_cache = folder.judge_cache if trains else Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        shared_cache = config.run_dir.parent / ".judge-cache"
+        means = Means(reward_functions, frozen.open_chat, shared_cache, config.constants, own_cache)
         scorer = stack.enter_context(Scorer(reward_specs, means))
         scorers = [
             stack.enter_context(Scorer([spec], replace(means, functions=metric_functions))) for spec in metric_specs
@@ -139,9 +160,10 @@ def open_job(
             training = Measure("reward", scorer, scorer.range, held_out)
             return Exam(config, world, training, measures_for(metric_specs, scorers, held_out, suites), steps)
 
-        confirm, watched = exam(splits.confirm, splits.suites), exam(splits.watch, None)
+        evidence = _unseen(splits, config) if trains else splits
+        confirm, watched = exam(evidence.confirm, evidence.suites), exam(splits.watch, None)
         threads.run(frozen.check())
-        yield Job(config, blueprint, frozen, world, splits, steps, scorer, confirm, watched)
+        yield Job(config, blueprint, frozen, world, splits, steps, scorer, confirm, watched, settings.written)
 
 
 def _training_rewards(config: Config) -> list[RewardConfig]:
@@ -173,12 +195,33 @@ def _usable(splits: Splits, prompter: Prompter) -> Splits:
             splits.train[0].place,
             ", ".join(markers),
         )
-    return Splits(
-        prompter.usable(splits.train, "training"),
-        prompter.usable(splits.watch, "watch"),
-        prompter.usable(splits.confirm, "held-out"),
-        {source: prompter.usable(suite, Path(source).name) for source, suite in splits.suites.items()},
-    )
+    usable = set(map(id, prompter.usable(splits.rows)))
+
+    def kept(rows: tuple[Row, ...], what: str) -> tuple[Row, ...]:
+        if rows and usable.isdisjoint(map(id, rows)):
+            raise InputError(f"Every {what} prompt is over {prompter.limit} tokens. Raise sampling.max_prompt_length.")
+        return tuple(row for row in rows if id(row) in usable)
+
+    suites = {source: kept(suite, Path(source).name) for source, suite in splits.suites.items()}
+    return Splits(kept(splits.train, "training"), kept(splits.watch, "watch"), kept(splits.confirm, "held-out"), suites)
+
+
+def _unseen(splits: Splits, config: Config) -> Splits:
+    """Less the deciding rows that the starting model was trained on, or that this run is to train on."""
+    history = read_history(config.model.adapter, config.model.name)
+    if isinstance(config.env, ServerEnv) or RunFolder(config.run_dir).has_exact_splits:
+        history.update(key for row in splits.train for key in likenesses(row))
+    suite = config.gate.metrics[0].data if config.gate.metrics else None
+    rows = splits.suites[suite] if suite else splits.confirm
+    if not (seen := among(rows, history)):
+        return splits
+    cause = f"Training has seen {len(seen):,} of the {len(rows):,} held-out rows, such as {seen[0].place}."
+    if len(seen) == len(rows) and config.gate.enabled:
+        raise InputError(f"{cause} Set data.eval to rows that the starting model was not trained on.")
+    log.warning("%s The gate leaves them out.", cause)
+    left_out = set(map(id, seen))
+    rows = tuple(row for row in rows if id(row) not in left_out)
+    return replace(splits, suites={**splits.suites, suite: rows}) if suite else replace(splits, confirm=rows)
 
 
 def _specs(

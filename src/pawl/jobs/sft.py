@@ -8,19 +8,21 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from pawl import threads
 from pawl.config.envs import ServerEnv
-from pawl.config.load import load_config
+from pawl.config.load import ConfigSource
 from pawl.config.settings import Config, SftConfig
 from pawl.data.demonstrations import Demonstration, read_demonstrations
+from pawl.data.keys import likenesses, prompt_key
 from pawl.data.prompts import Templating
-from pawl.data.splits import Splits, prompt_key
+from pawl.data.splits import Splits
+from pawl.episode import Row
 from pawl.errors import InputError, RunError
 from pawl.jobs.blueprint import Blueprint
 from pawl.jobs.course import Course, begin_run, first_adapter
 from pawl.jobs.frozen import FrozenModels
-from pawl.jobs.job import ConfigSource
 from pawl.jobs.launch import on_first_rank
 from pawl.jobs.stage import Stage, open_stage
 from pawl.jobs.worlds import Sources, open_world
@@ -33,6 +35,7 @@ from pawl.runs.checkpoints import Position
 from pawl.runs.folder import RunFolder
 from pawl.runs.report.page import leave_report
 from pawl.runs.resume import ResumePoint, check_resume, find_resume_point
+from pawl.runs.settings import Settings, load_settings
 from pawl.runs.trackers import check_trackers, open_trackers
 from pawl.seeds import row_index
 
@@ -51,7 +54,7 @@ def sft(config: ConfigSource, *overrides: str, resume: bool = False) -> Result:
     """Train an adapter on the demonstrations in `sft.data`. `train` with the same config then starts from it."""
 
     def run(followers: Followers | None) -> Result:
-        blueprint, warm_start, first = prepare_alone(load_config(config, overrides))
+        blueprint, warm_start, first = prepare_alone(load_settings(config, overrides, resume, "sft"))
         (folder := warm_start.folder).refuse_if_taken("sft", resume)
         try:
             threads.run(_train_alone(warm_start, blueprint, first, followers))
@@ -69,6 +72,10 @@ class WarmStart:
     settings: SftConfig
     examples: Sequence[Example]
     hashes: dict[str, str]
+    written: dict[str, Any] | None
+    """See `Settings`."""
+    history: set[bytes]
+    """The keys of its rows."""
 
     @property
     def folder(self) -> RunFolder:
@@ -88,13 +95,14 @@ class WarmStart:
         with folder.claimed("sft", resume=True):
             point = find_resume_point(folder, config, self.hashes, stage.blueprint.base.revision, self.total_steps)
             point = point or ResumePoint(None, Position())
-            begin_run(config, stage, folder, "sft", self.hashes, start)
+            begin_run(Settings(config, self.written), stage, folder, "sft", self.hashes, start)
             log.info("Warm start: %d steps on %s demonstrations.", self.total_steps, f"{len(self.examples):,}")
             named = config.model_copy(update={"run": config.run.model_copy(update={"name": f"{config.run.name}-sft"})})
             with open_trackers(named, folder.path, point.position.step) as trackers:
                 course = await stage.worker(
                     Course, config, self.settings, self.total_steps, stage, folder, trackers, start, point
                 )
+                course.history |= self.history
                 async with course.losing_nothing():
                     while not course.is_over:
                         await stage.worker(self._step, course)
@@ -114,39 +122,44 @@ class WarmStart:
             raise RunError("The gradient is not finite. Try model.dtype: float32, or a lower sft.learning_rate.")
 
 
-def prepare_alone(config: Config) -> tuple[Blueprint, WarmStart, Adapter]:
+def prepare_alone(loaded: Settings) -> tuple[Blueprint, WarmStart, Adapter]:
     """All that `pawl sft` checks before the weights load. The adapter is the one that it starts from."""
-    if config.sft is None:
+    if (config := loaded.config).sft is None:
         raise InputError("The config has no warm start. Add one, such as sft: {data: demonstrations.jsonl}.")
     check_trackers(config)
-    blueprint = Blueprint.of(config.model, config.sampling)
+    blueprint = Blueprint.of(config.model, config.sampling, now=RunFolder(config.run_dir).template_time)
     if splits := _splits(config, blueprint):
         blueprint = replace(blueprint, tools=splits.train[0].tools)
-    return blueprint, plan_warm_start(config, blueprint, splits), first_adapter(config, blueprint)
+    return blueprint, plan_warm_start(loaded, blueprint, splits), first_adapter(config, blueprint)
 
 
-def plan_warm_start(config: Config, blueprint: Blueprint, splits: Splits | None) -> WarmStart:
+def plan_warm_start(loaded: Settings, blueprint: Blueprint, splits: Splits | None) -> WarmStart:
     """Read and check all that needs no weights."""
-    settings = config.sft
+    config, settings = loaded.config, loaded.config.sft
     assert settings is not None
     demonstrations = read_demonstrations(settings, config.data, Templating(config.constants, tools=blueprint.tools))
-    demonstrations = _not_held_out(demonstrations, splits) if splits else demonstrations
+    if splits:
+        demonstrations = _not_held_out(demonstrations, splits, RunFolder(config.run_dir).has_exact_splits)
     digest = hashlib.sha256()
     for one in demonstrations:
         digest.update(json.dumps([one.row.messages, one.replies], default=str).encode())
-    warm_start = WarmStart(
-        config, settings, _examples(demonstrations, settings, blueprint), {"sft": digest.hexdigest()}
-    )
+    examples = _examples(demonstrations, settings, blueprint)
+    history = {key for one in demonstrations for key in likenesses(one.row)}
+    warm_start = WarmStart(config, settings, examples, {"sft": digest.hexdigest()}, loaded.written, history)
     if (folder := warm_start.folder).manifest and not folder.failed_at_once():
         check_resume(folder, config, warm_start.hashes, blueprint.base.revision)
     return warm_start
 
 
-def _not_held_out(demonstrations: list[Demonstration], splits: Splits) -> list[Demonstration]:
+def _not_held_out(demonstrations: list[Demonstration], splits: Splits, exact: bool) -> list[Demonstration]:
     """An opening that training rows have too, as in a guessing game, gives nothing away."""
-    keys = [prompt_key(replace(row, identity=None)) for row in splits.rows]
-    held_out = set(keys[len(splits.train) :]) - set(keys[: len(splits.train)])
-    kept = [one for one in demonstrations if prompt_key(one.row) not in held_out]
+
+    def keys(*rows: Row) -> set[bytes]:
+        openings = [replace(row, identity=None) for row in rows]
+        return {key for row in openings for key in ([prompt_key(row)] if exact else likenesses(row))}
+
+    held_out = keys(*splits.rows[len(splits.train) :]) - keys(*splits.train)
+    kept = [one for one in demonstrations if held_out.isdisjoint(keys(one.row))]
     if not kept:
         raise InputError("Every demonstration has the prompt of a held-out row. Hold out other rows.", "sft.data")
     if dropped := len(demonstrations) - len(kept):

@@ -85,6 +85,7 @@ def _load_on(followers: Followers, blueprint: Blueprint, is_sharded: bool) -> li
     if is_sharded and blueprint.base.quantize:
         raise InputError("A quantised base cannot be sharded. Choose one or the other.", "train.shard_base")
     model = blueprint.settings.model_copy(update=blueprint.base.model_dump(include={"revision", "dtype"}))
+    model = model.model_copy(update={"adapter": None})  # they are sent its weights, and may not have its folder
     return list(map(asyncio.wrap_future, followers.call_all("load", model, blueprint.sampling, is_sharded)))
 
 

@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pawl import threads
+from pawl.config.load import ConfigSource
 from pawl.errors import InputError, RunError
-from pawl.files import write_text
+from pawl.files import remove_folder, write_text
 from pawl.jobs.course import Course, begin_run, claimed_and_reported, first_adapter
 from pawl.jobs.export import write_merged
-from pawl.jobs.gate import Entrant, examine, judge, leak_into
-from pawl.jobs.job import ConfigSource, Job, Rewards, Rows, open_job
+from pawl.jobs.gate import Entrant, examine, judge
+from pawl.jobs.job import Job, Rewards, Rows, open_job
 from pawl.jobs.launch import on_first_rank
 from pawl.jobs.push import check_push, push_run
 from pawl.jobs.quick_audit import quick_audit
@@ -22,6 +23,7 @@ from pawl.jobs.stage import Stage
 from pawl.jobs.trainer import Trainer
 from pawl.model.lora import Adapter, highest_rank
 from pawl.ranks.calls import Followers
+from pawl.runs.card import EARLIER_PROMOTION
 from pawl.runs.checkpoints import Position
 from pawl.runs.folder import RunFolder
 from pawl.runs.resume import ResumePoint, find_resume_point
@@ -35,10 +37,13 @@ log = logging.getLogger(__name__)
 class Result:
     run_dir: Path
     adapter: Path
+    """The one that was promoted last, or else the one that was trained."""
     model: Path | None
-    """The merged model. None if the gate did not promote it, or `run.merge` is off."""
+    """The same, merged. None if the gate has promoted nothing, or `run.merge` is off."""
     verdict: Verdict | None
-    """None if the gate is off."""
+    """On what this command trained. None if the gate is off."""
+    candidate: Path | None = None
+    """What an extension trained, if that did not replace the promoted model."""
 
 
 def train(
@@ -57,17 +62,30 @@ def train(
     """
 
     def run(followers: Followers | None) -> Result:
-        with open_job(config, overrides, rewards, metrics, rows, eval_rows) as job:
+        with open_job(config, overrides, rewards, metrics, rows, eval_rows, trains=True, resume=resume) as job:
             job, folder = replace(job, followers=followers), RunFolder(job.config.run_dir)
             start = prepare(job)
             with claimed_and_reported(folder, "train", resume):
+                _replace_promoted(job, folder)  # a kill may have come between the verdict and the merge
                 verdict = threads.run(_train_and_gate(job, folder, start, resume_point(job, folder, Position())))
-                if job.config.run.merge and (verdict is None or verdict.promoted) and not folder.model.exists():
+                _replace_promoted(job, folder)
+                if job.config.run.merge and (verdict is None or folder.read_promotion()) and not folder.model.exists():
                     write_merged(folder.adapter, folder.model, job.blueprint.base)
         push_run(job.config)
-        return Result(folder.path, folder.adapter, folder.model if folder.model.exists() else None, verdict)
+        model, candidate = (path if path.exists() else None for path in (folder.model, folder.candidate))
+        return Result(folder.path, folder.adapter, model, verdict, candidate)
 
     return on_first_rank(run)
+
+
+def _replace_promoted(job: Job, folder: RunFolder) -> None:
+    """If an extension has been proven better. The old model goes only once the new one is whole."""
+    if folder.candidate.exists() and (verdict := folder.read_verdict()) and verdict.promoted:
+        if job.config.run.merge:
+            write_merged(folder.candidate, folder.model, job.blueprint.base)
+        else:
+            remove_folder(folder.model)
+        folder.adopt_candidate()
 
 
 @dataclass(frozen=True)
@@ -92,9 +110,7 @@ def prepare(job: Job) -> Start:
         if config.sampling.engine == "vllm-colocate":
             raise InputError("vllm-colocate runs in one process. With several, use vllm-server.", "sampling.engine")
     check_trackers(config)
-    if config.model.adapter and (leak := leak_into(job.confirm, config.model.adapter)):
-        log.warning("%s The scores of both models will flatter them.", leak)
-    warm_start = plan_warm_start(config, job.blueprint, job.splits) if config.sft else None
+    warm_start = plan_warm_start(job.settings, job.blueprint, job.splits) if config.sft else None
     start = Start(first_adapter(config, job.blueprint), warm_start)
     job.check_engine(highest_rank(start.first), training=True)
     check_push(config)
@@ -108,7 +124,7 @@ def resume_point(job: Job, folder: RunFolder, beginning: Position) -> ResumePoin
 
 @contextmanager
 def begun(job: Job, stage: Stage, folder: RunFolder, start: Adapter, point: ResumePoint) -> Iterator[Trackers]:
-    begin_run(job.config, stage, folder, "train", job.splits.hashes(), start)
+    begin_run(job.settings, stage, folder, "train", job.splits.hashes(), start)
     if point.outdates_verdict:
         folder.withdraw_verdict()
     with open_trackers(job.config, folder.path, point.position.step) as trackers:
@@ -124,7 +140,7 @@ async def run_training(
         "Training for %s on %s rows, with %s held out to confirm%s.",
         f"{job.total_steps:,} step{'s' * (job.total_steps > 1)}",
         f"{len(splits.train):,}",
-        f"{len(splits.confirm):,}",
+        f"{len(job.confirm.rows):,}",
         f" and {len(splits.watch):,} to watch" if splits.watch else "",
     )
     course = await stage.worker(Course, config, config.train, job.total_steps, stage, folder, trackers, start, point)
@@ -154,13 +170,13 @@ async def _train_and_gate(job: Job, folder: RunFolder, start: Start, point: Resu
             return verdict
 
 
-async def _gate(job: Job, stage: Stage, folder: RunFolder, incumbent: Adapter, candidate: Adapter) -> Verdict:
-    entrants = [Entrant("the starting model", stage, incumbent), Entrant("the trained model", stage, candidate)]
-    before, after = await examine(job.confirm, entrants)
-    verdict = await judge(job.confirm, before, after, job.config.gate.alpha)
-    if looks := folder.manifest.get("gates", 0):
-        note = f"This is look {looks + 1} at the same held-out rows, so the gate's error rate no longer holds."
-        verdict = replace(verdict, notes=(f"{note} `pawl improve` keeps it over rounds.", *verdict.notes))
+async def _gate(job: Job, stage: Stage, folder: RunFolder, start: Adapter, candidate: Adapter) -> Verdict:
+    incumbent = Entrant("the starting model", stage, start)
+    if is_extension := folder.candidate.exists():
+        incumbent = Entrant("the promoted model", stage, await stage.read_adapter(folder.adapter))
+    before, after = await examine(job, [incumbent, Entrant("the trained model", stage, candidate)])
+    verdict = await judge(job, before, after, folder)
+    if is_extension:
+        verdict = replace(verdict, notes=(*verdict.notes, EARLIER_PROMOTION))
     folder.write_verdict(verdict, job.confirm.transcripts(before.sheet, after.sheet))
-    folder.record(gates=looks + 1)
     return verdict

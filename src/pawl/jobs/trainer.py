@@ -6,7 +6,8 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from pawl.advantages import with_advantages
+from pawl.advantages import scores, with_advantages
+from pawl.data.keys import likenesses
 from pawl.episode import Episode, Group
 from pawl.jobs.course import Course
 from pawl.jobs.job import Job
@@ -66,12 +67,14 @@ class Trainer:
         groups = with_advantages(batch.groups, settings.scale_rewards)
         counted = [episode for group in groups for episode in group.episodes if self._counts(episode)]
         examples = [Example(episode.turns, (episode.advantage or 0.0,) * len(episode.turns)) for episode in counted]
-        report = course.learner.step(examples, course.rate, course.seed, before.step)
-        self._stopwatch.lap("train")
-
         drawn = sorted([*groups, *with_advantages(batch.replaced, "none")], key=lambda group: group.draw)
         trained = {id(episode) for episode in counted if episode.advantage or settings.beta}
         course.log("rollouts", list(rollout_lines(before.step + 1, drawn, lambda episode: id(episode) in trained)))
+        course.history.update(key for group in groups for key in likenesses(group.row))
+        report = course.learner.step(examples, course.rate, course.seed, before.step)
+        self._stopwatch.lap("train")
+
+        rewards = [*before.reward_span, *scores(drawn)]
         ages = [staleness(group, before.step) for group in groups]
         metrics = batch_metrics(drawn) | {
             "kl": report.kl if settings.beta else None,
@@ -88,6 +91,7 @@ class Trainer:
             next_draw=before.next_draw + len(drawn),
             idle_steps=0 if has_signal else before.idle_steps + 1,
             first_reward=metrics["reward"] if before.first_reward is None else before.first_reward,
+            reward_span=[min(rewards), max(rewards)] if rewards else [],
         )
         course.announce(line, self._watch.latest, _samples(drawn) if self._config.run.log_completions else ())
         return line

@@ -18,6 +18,7 @@ from pawl.envs.single import Single
 from pawl.envs.tools import Toolbox, ToolUse
 from pawl.envs.user_class import UserEnv, load_class
 from pawl.errors import InputError
+from pawl.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,13 @@ class Sources:
 
 
 def open_world(config: Config, sources: Sources, open_chat: OpenChat) -> tuple[World, Splits]:
-    env, watch = config.env, config.run.eval_steps > 0
+    env, exact = config.env, RunFolder(config.run_dir).has_exact_splits
+    # A stored run with exact splits also withheld `data.watch_size` rows that nothing watched.
+    watch = config.run.eval_steps > 0 or (exact and bool(config.data.watch_size))
 
-    def load(**templating: Any) -> Splits:
-        return load_splits(
-            config.data, watch=watch, templating=Templating(config.constants, **templating), **vars(sources)
-        )
+    def load(**changes: Any) -> Splits:
+        templating = Templating(config.constants, **changes)
+        return load_splits(config.data, watch=watch, templating=templating, exact=exact, **vars(sources))
 
     match env:
         case SingleEnv():
@@ -53,18 +55,20 @@ def open_world(config: Config, sources: Sources, open_chat: OpenChat) -> tuple[W
             make = load_class(env)
             return RowWorld(lambda seed, _: UserEnv(make, seed)), load(needs_prompt=False, also_posed_by=None)
         case ServerEnv():
-            return _open_server(config, env, sources)
+            return _open_server(config, env, sources, watch)
 
 
-def _open_server(config: Config, env: ServerEnv, sources: Sources) -> tuple[World, Splits]:
+def _open_server(config: Config, env: ServerEnv, sources: Sources, watch: bool) -> tuple[World, Splits]:
     data = config.data
     given = {"data.train": data.train, "data.eval": data.eval, "rows": sources.rows, "eval_rows": sources.eval_rows}
     given |= {"data.split_by": data.split_by, "data.prompt": None if config.sft else data.prompt}
     if unused := next((key for key, value in given.items() if value is not None), None):
         raise InputError(f"With env.use: {env.use}, problems come from the server as env.tasks says. Remove {unused}.")
-    world, splits = threads.run(explore(config, env, wordings(config, env)))
+    world, splits = threads.run(explore(config, env, wordings(config, env), watch))
     suites = {
-        source: load_splits(DataConfig(train=source, split=data.eval_split, eval_size=0), watch=False).train
+        source: load_splits(
+            DataConfig(train=source, split=data.eval_split, encoding=data.encoding, eval_size=0), watch=False
+        ).train
         for source in sources.suites
     }
     return world, replace(splits, suites=suites)

@@ -27,6 +27,8 @@ _OTHER_KINDS = (
     *("alora_invocation_tokens", "layer_replication", "target_parameters"),
 )
 _WITH_VISION = "model.language_model."
+_OTHER_MODALITY = re.compile(r"\.((vision|audio)_\w+|visual|embed_(vision|audio)|multi_?modal_projector|connector)\.")
+"""Text never passes through these parts, so their weights can be left out."""
 
 
 def save_adapter(adapter: Adapter, folder: Path, model: Any, base: ModelConfig, only_for_vllm: bool = False) -> None:
@@ -79,6 +81,7 @@ def load_adapter(folder: Path, model: Any) -> Adapter:
     except (OSError, ValueError, RecursionError, SafetensorError) as error:
         cause = f"Cannot read the adapter: {error}. It needs a whole {CONFIG_FILE} and {WEIGHTS_FILE}."
         raise InputError(cause, str(folder)) from error
+    weights = {key: weight for key, weight in weights.items() if not _OTHER_MODALITY.search(key)}
     beyond = [key for key in _OTHER_KINDS if config.get(key)] + [key for key in weights if not _KEY.fullmatch(key)]
     if (start := str(config.get("init_lora_weights")).lower()) not in _PLAIN_STARTS:
         beyond.append(start)
@@ -86,17 +89,16 @@ def load_adapter(folder: Path, model: Any) -> Adapter:
         raise InputError(f"This is more than plain LoRA ({beyond[0]}). Merge it with PEFT, and use that.", str(folder))
 
     adapter, layers = {}, linear_layers(model)
-    if not any(".language_model." in path for path in layers):  # it may have been made with the vision tower loaded
-        weights = {key.replace(".language_model.", "."): weight for key, weight in weights.items()}
+    weights = {_in_decoder(key.removeprefix(_PREFIX)): weight for key, weight in weights.items()}
     for path, layer in layers.items():
-        down, up = (weights.pop(f"{_PREFIX}{path}.lora_{letter}.weight", None) for letter in "AB")
+        down, up = (weights.pop(f"{_in_decoder(path)}.lora_{letter}.weight", None) for letter in "AB")
         if down is None and up is None:
             continue
         outputs, inputs = shape_of(layer)
         rank = down.numel() // inputs if down is not None else 0
         if down is None or up is None or not rank or (up.shape, down.shape) != ((outputs, rank), (rank, inputs)):
             raise _misfit(path, config, folder)
-        names = (path, _moved(path, _WITH_VISION))
+        names = (path, _moved(path, _WITH_VISION), f"language_model.model.{_in_decoder(path)}")
         alpha = next(alpha for pattern, alpha in alphas if any(map(pattern.fullmatch, names)))
         adapter[path] = Lora(down.float(), up.float(), alpha * (math.sqrt(rank) if config.get("use_rslora") else 1))
     if weights or not adapter:
@@ -120,6 +122,11 @@ def _is_published_with_vision(model: Any) -> bool:
     """Whether `transformers` finds this architecture's weights under `language_model` in a larger model's files."""
     renamings = get_checkpoint_conversion_mapping(model.config.model_type) or []
     return any(getattr(renaming, "prefix_to_remove", None) == "language_model" for renaming in renamings)
+
+
+def _in_decoder(path: str) -> str:
+    """A decoder's layers have other prefixes with a vision tower beside them, and in each version of `transformers`."""
+    return re.sub(r"\A((model|language_model)\.)+", "", path)
 
 
 def _moved(path: str, prefix: str) -> str:

@@ -12,7 +12,8 @@ class Imitator:
     def __init__(self, renderer: Renderer, settings: ModelConfig) -> None:
         self._renderer, self._tokenizer = renderer, renderer.tokenizer
         options = settings.chat_template_kwargs | {"add_generation_prompt": False}
-        self._finished = Renderer(renderer.tokenizer, settings.model_copy(update={"chat_template_kwargs": options}))
+        finished = settings.model_copy(update={"chat_template_kwargs": options})
+        self._finished = Renderer(renderer.tokenizer, finished, now=renderer.now)
         exchange = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}]
         as_written = self._finished.encode(exchange) if renderer.has_template else ()
         ends = [self._tokenizer.eos_token_id, *(token for token in as_written if token in renderer.stop_ids)]

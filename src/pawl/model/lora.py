@@ -1,5 +1,6 @@
 """LoRA: adapters as plain tensors, laid over a base that never changes."""
 
+import hashlib
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -70,3 +71,10 @@ def highest_rank(*adapters: Adapter) -> int:
 
 def tensors(adapter: Adapter) -> Iterable[Tensor]:
     return (tensor for lora in adapter.values() for tensor in (lora.down, lora.up))
+
+
+def digest(adapter: Adapter) -> str:
+    hashed = hashlib.sha256()
+    for tensor in tensors(adapter):
+        hashed.update(tensor.detach().cpu().numpy().tobytes())
+    return hashed.hexdigest()

@@ -1,31 +1,46 @@
 """The one place where messages become tokens, and sampled tokens become text."""
 
+import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
 
+from pawl import reasoning
 from pawl.config.settings import ModelConfig
-from pawl.episode import REASONING_TAG, Message, Tokens, Tools, Turn
+from pawl.episode import Message, Tokens, Tools, Turn
 from pawl.errors import InputError
 from pawl.files import read_text
 from pawl.model.markup import Markup
 from pawl.model.tool_prompt import ToolSupport
 
+_PREFILL_TOKENS = 96
+
 
 class Renderer:
-    def __init__(self, tokenizer: Any, settings: ModelConfig, eos_ids: Collection[int] = ()) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        settings: ModelConfig,
+        eos_ids: Collection[int] = (),
+        embeddings: int | None = None,
+        now: datetime | None = None,
+    ) -> None:
+        """A template that writes the date gets `now`, so that a prompt is the same on each day of a run."""
+        self.now, self._embeddings = now or datetime.now(), embeddings
         self._raw = settings.chat_template == "none"
         if settings.chat_template not in ("auto", "none"):
             tokenizer.chat_template = read_text(Path(settings.chat_template))
-        self.tokenizer, self._markup = tokenizer, Markup(tokenizer)
+        self.tokenizer, self._markup = tokenizer, Markup(tokenizer, embeddings)
         self.has_template = bool(tokenizer.chat_template) and not self._raw
-        self._template_options = settings.chat_template_kwargs
+        self._template_options = {"strftime_now": self.now.strftime} | settings.chat_template_kwargs
         self.stop_ids = frozenset(i for i in (*eos_ids, tokenizer.eos_token_id, self._end_of_turn()) if i is not None)
         """Every token that ends a turn."""
-        self._unspoken = self.stop_ids | set(self._markup.unspoken.values())
+        self._unspoken = self.stop_ids | set(self._markup.framing(self._sample_conversation()).values())
 
     def text(self, messages: Sequence[Message], tools: Tools = ()) -> str:
         """The prompt that asks for the next assistant turn."""
@@ -42,6 +57,8 @@ class Renderer:
     def encode(self, messages: Sequence[Message], tools: Tools = ()) -> Tokens:
         """`text` as tokens. Content that spells a control token stays text, unless the user formats raw prompts."""
         ids, bos = self._markup.tokens(self._disarmed_text(messages, tools)), self.tokenizer.bos_token_id
+        if self._embeddings and max(ids, default=0) >= self._embeddings:
+            raise _no_embedding(self.tokenizer.convert_ids_to_tokens(max(ids)))
         if not self.has_template and ids[:1] != (bos,) and self.tokenizer.encode("a")[:1] == [bos]:
             return (bos, *ids)  # a template writes its own
         return ids
@@ -52,8 +69,10 @@ class Renderer:
         Where the template keeps the history as it was, so do the ids, even if the policy spelt its words in tokens
         that the tokenizer would not choose. The history is then computed once, in sampling and in training.
         """
-        said = ("assistant", self.answer(last.prompt_ids, last.sampled_ids))
-        index = max(i for i, message in enumerate(messages) if (message["role"], message["content"]) == said)
+        said = self.answer(last.prompt_ids, last.sampled_ids)
+        turns = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+        index = max((i for i in turns if messages[i]["content"] == said), default=turns[-1])
+        messages = [_without_channels(message) for message in messages]
         if not self._takes_silence:
             messages = [m | {"content": m["content"] or "..."} if m["role"] == "assistant" else m for m in messages]
         before, now = self._disarmed_text(messages[:index], tools), self._disarmed_text(messages, tools)
@@ -72,16 +91,30 @@ class Renderer:
         return self.tokenizer.decode(spoken, clean_up_tokenization_spaces=False)
 
     def answer(self, prompt_ids: Tokens, sampled_ids: Tokens) -> str:
-        """The whole assistant turn: with the opening `<think>`, if the template wrote that for the model."""
-        tail = self.tokenizer.decode(prompt_ids[-8:]) if self.has_template else ""
-        last = next(reversed(list(REASONING_TAG.finditer(tail))), None)
-        prefilled = last is not None and "/" not in last[0] and not tail[last.end() :].strip()
-        return (tail[last.start() :] if last and prefilled else "") + self.decode(sampled_ids)
+        """The whole assistant turn: with the start of its reasoning, if the prompt wrote that for the model."""
+        return self._opened_reasoning(prompt_ids) + self.decode(sampled_ids)
+
+    def _opened_reasoning(self, prompt_ids: Tokens) -> str:
+        """A tag opens a block if it ends the prompt or begins the assistant's turn. Elsewhere it is only spoken of."""
+        tail = self.tokenizer.decode(prompt_ids[-_PREFILL_TOKENS:], clean_up_tokenization_spaces=False)
+        *_, last = None, *reasoning.OPENING.finditer(tail)
+        if last is None:
+            return ""
+        rest = tail[last.end() :]
+        if reasoning.closing(last[0]) in rest or self._markup.control.search(rest):
+            return ""
+        begins_the_turn = re.search(r"(assistant|model)\W*(end_header_id\W*)?\Z", tail[: last.start()], re.IGNORECASE)
+        return tail[last.start() :] if begins_the_turn or rest.strip() in ("", "thought") else ""
 
     def markers_in(self, messages: Sequence[Message]) -> list[str]:
         """The control tokens that the content spells out, a sign that it was rendered once already."""
         found = [marker for message in messages for marker in self._markup.control.findall(str(message["content"]))]
         return [] if self._raw else list(dict.fromkeys(found))
+
+    def require_embeddings(self, messages: Sequence[Message]) -> None:
+        for message in messages:
+            if found := self._markup.unembedded.search(message["content"]):
+                raise _no_embedding(found[0])
 
     def _disarmed_text(self, messages: Sequence[Message], tools: Tools) -> str:
         """Of a raw prompt, only what comes before the first answer is the user's own."""
@@ -93,9 +126,11 @@ class Renderer:
 
     @cached_property
     def _tool_support(self) -> ToolSupport:
+        frames = {text for text, token_id in self._markup.special.items() if token_id in self._unspoken}
+
         def render(messages: Sequence[Message], tools: Tools, asking: bool) -> str:
             pieces = self._markup.control.split(self._apply_template(messages, tools, asking))
-            return "".join(piece for piece in pieces if piece not in self._markup.unspoken)
+            return "".join(piece for piece in pieces if piece not in frames)
 
         return ToolSupport.of(render) if self.has_template else ToolSupport()
 
@@ -108,6 +143,18 @@ class Renderer:
         except InputError:
             return False
         return True
+
+    def _sample_conversation(self) -> str:
+        """In the model's template, even if the user renders the prompts."""
+        hello, reply = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Farewell"}
+        for messages in (
+            [{"role": "system", "content": "A rule"}, hello, reply, hello],
+            [hello, reply, hello],
+            [hello],
+        ):
+            with suppress(InputError):
+                return self._apply_template(messages) if self.tokenizer.chat_template else ""
+        return ""
 
     def _end_of_turn(self) -> int | None:
         """The control token that the template writes straight after an assistant's words."""
@@ -126,3 +173,17 @@ class Renderer:
             roles = ", ".join(message["role"] for message in messages)
             cause = f"The chat template refuses these messages ({roles}): {error}."
             raise InputError(f"{cause} Change the messages, or model.chat_template.") from error
+
+
+def _without_channels(message: Message) -> Message:
+    """A template writes an earlier turn's channels itself, and takes only what was said."""
+    if message["role"] == "assistant" and reasoning.CHANNEL_TAG.search(message["content"]):
+        return message | {"content": reasoning.spoken(message["content"])}
+    return message
+
+
+def _no_embedding(token: str) -> InputError:
+    cause = f"The tokenizer has the token {token}, and the model has no embedding for it."
+    return InputError(
+        f"{cause} Use the model's own tokenizer, or call resize_token_embeddings and save the model again."
+    )

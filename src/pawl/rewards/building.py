@@ -32,9 +32,11 @@ class Means:
     """Those passed from Python, by their `use`."""
     open_chat: OpenChat | None = None
     cache: Path | None = None
-    """Where judges keep replies."""
+    """Where local judges keep replies."""
     constants: Mapping[str, Any] = field(default_factory=dict)
     """What templates can use beside the row's columns."""
+    server_cache: Path | None = None
+    """The same for judges behind a server. Any model may come to have its name, so no other run shares these."""
 
 
 def build_graders(specs: Sequence[RewardConfig], means: Means) -> list[Grader]:
@@ -58,7 +60,8 @@ def _build(spec: RewardConfig, means: Means, taken: set[str]) -> Grader:
     name = spec.name or _unique(spec.use, taken)
     if isinstance(spec, JudgeReward):
         assert means.open_chat is not None
-        return Judge(name, spec, means.open_chat(name, spec), means.cache, means.constants)
+        cache = means.server_cache if spec.url else means.cache
+        return Judge(name, spec, means.open_chat(name, spec), cache, means.constants)
     if isinstance(spec, PythonTestsReward):
         return PythonTests(name, spec)
     return _EnvPay(name, spec) if isinstance(spec, EnvReward) else verifier_grader(name, spec)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from pawl.episode import MAX_SCORE
 from pawl.usercode import place_of, summary
 
 Function = Callable[..., Any]
@@ -36,7 +37,7 @@ class Log:
         self.extras.setdefault(str(column), []).extend(map(_as_json, values))
 
     def log_metric(self, name: str, value: float) -> None:
-        if math.isfinite(value := float(value)):
+        if abs(value := float(value)) <= MAX_SCORE:
             self.metrics.append((str(name), value))
 
 
@@ -106,6 +107,8 @@ def _read(result: Any, call: Call) -> Outcome:
             scores.append(_as_score(value))
         except (TypeError, ValueError, RuntimeError):
             return Malformed(f"returned {reprlib.repr(value)} as a score. A score is a number or None")
+    if huge := [score for score in scores if score is not None and MAX_SCORE < abs(score) < math.inf]:
+        return Failed(f"returned {huge[0]:g}, and a score must lie within {MAX_SCORE:g} of 0")
     return Returned(scores, call.log)
 
 

@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pawl.data.records import column_value, find_column
+from pawl.data.records import column_value, has_column
 from pawl.episode import Row
 from pawl.errors import InputError, did_you_mean
 
@@ -15,7 +15,7 @@ def require_column(row: Row, column: str, reward: str, fix: str = "") -> None:
     is_blank = isinstance(value, str) and not value.strip()
     if value is None or is_blank or (isinstance(value, float) and math.isnan(value)):
         problem = (
-            "empty here." if find_column(row.values, column) else f"missing here.{did_you_mean(column, row.values)}"
+            "empty here." if has_column(row.values, column) else f"missing here.{did_you_mean(column, row.values)}"
         )
         raise InputError(
             f'reward "{reward}" needs the column "{column}", which is {problem} Columns: {", ".join(row.values)}.{fix}',

@@ -1,68 +1,69 @@
-"""Finding the final number in what a model, or the author of a worked solution, wrote."""
+"""An expression as one number: all of it, a unit aside, or nothing."""
 
 import re
 from fractions import Fraction
 
+from pawl.rewards.expressions import expressions
+
 _MAX_CHARACTERS = 400
-_DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
+_DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,3})?"
+_LETTER_UNIT = r"(?:[µΩmgsL]|(?<= )[hlCFKJNVW])"
+"""Not `x`, `n` or `i`, and not the `k` or `M` that multiplies."""
 _NUMBER = re.compile(
-    rf"""
-    (?P<minus>(?<![A-Za-z\d)%])-)?          # but not the dash of 3-5
-    (?<![A-Za-z\d^])(?<!\^\{{)              # nor the 2 of H2O or cm^2
-    (?:(?P<whole>\d+)\ (?=\d+/\d))?         # 2 1/2
-    (?P<top>{_DECIMAL})(?:\ ?/\ ?(?P<bottom>{_DECIMAL}))?
-    """,
+    rf"""(?P<sign>[-+])?\ *
+    (?:(?P<whole>\d+)\ +(?=\d+\ ?/\ ?\d))?
+    (?:(?P<top>{_DECIMAL})(?:\ ?/\ ?(?P<bottom>-?{_DECIMAL}))?)?
+    (?:(?(top)\ *[*x\xd7\xb7]\ *)10\^[{{(]?(?P<exponent>[-+]?\d{{1,3}})[}})]?)?
+    \ *(?:% | °\ ?[CF]? | {_LETTER_UNIT}(?:\^?[23²³]|\^\{{[23]\}})?(?:/[a-z](?:\^?[2²]|\^\{{2\}})?)?)?""",
     re.VERBOSE,
 )
-_MARKED = re.compile(r"####([-\d.,/ \t\r]+)$", re.MULTILINE)  # a Markdown heading has words as well
-_CURRENCY = re.compile(r"\\?[$€£¥₹]")
-_LATEX_SPACE = re.compile(r"\\[,!]")
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac(?:\{(-?[\d.,]+)\}|(\d))(?:\{([\d.,]+)\}|(\d))")
-_NOT_PLAIN = re.compile(r"\\sqrt|\\pi|\d\^(?!\{?\\circ)")
-_FIGURES = re.compile(r"[\d\s.,'\u2019()%+-]+")
-_ONE_NUMBER = re.compile(r"[-+]? ?([1-9]\d{0,2}(,\d{3})+|\d*)(\.\d*)? ?%?")
+_TEXT = re.compile(r"\\(?:text|math|mbox)[a-z]*\s*\{([^{}]*)\}")
+_FRACTION = re.compile(r"(-? *)\\[cdt]?frac *(?:\{ *(-?)([\d.,]+) *\}|(\d)) *(?:\{ *(-?[\d.,]+) *\}|(\d))")
+_SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
+_SPELLINGS = {
+    r"\^\{?\\circ\}?|\\degree": "°",
+    r"\\times|\\cdot": "*",
+    r"\\approx|\u2248": "=",
+    r"\\%": "%",
+    r"\\?[$€£¥₹¢]|\\left|\\right|\\displaystyle": "",
+    r"(?<=\d)\\[,!; ](?=\d{3}(?!\d))": "",
+    r"\\[,!; ]|\\q?quad|~": " ",
+    "½": " 1/2",
+    "¼": " 1/4",
+    "¾": " 3/4",
+}
 
 
-def is_ambiguous(cell: str) -> bool:
-    """Figures alone, written in some locale's way: `3,5`, `1 234`, or an accountant's `(2)`."""
-    text = _plain(cell).strip()
-    return bool(_FIGURES.fullmatch(text)) and not _ONE_NUMBER.fullmatch(text)
-
-
-def final_number(text: str) -> Fraction | None:
-    """The number in the last `\\boxed{}`, or else on the last `####` line, or else the last one of all."""
-    text = _plain(text)
-    if (boxed := _last_box(text)) is not None:
-        boxed = boxed.rpartition("=")[2]
-        numbers = list(_NUMBER.finditer(boxed))
-        # A box that holds a list or a formula gives no number, rather than a lucky part of one.
-        return _value(numbers[0]) if len(numbers) == 1 and not _NOT_PLAIN.search(boxed) else None
-    marked = _MARKED.findall(text)
-    numbers = list(_NUMBER.finditer(marked[-1] if marked else text))
-    return _value(numbers[-1]) if numbers else None
-
-
-def _plain(text: str) -> str:
-    text = _LATEX_SPACE.sub("", _CURRENCY.sub("", text)).replace("{,}", ",").replace("\N{MINUS SIGN}", "-")
-    text = re.sub(r"(?<=\d)(?=\\[dt]?frac)", " ", text)
-    return _LATEX_FRACTION.sub(lambda match: f"{match[1] or match[2]}/{match[3] or match[4]}", text)
-
-
-def _last_box(text: str) -> str | None:
-    _, box, rest = text.rpartition("\\boxed{")
-    depth = 1
-    for brace in re.finditer("[{}]", rest if box else ""):
-        depth += 1 if brace[0] == "{" else -1
-        if depth == 0:
-            return rest[: brace.start()]
-    return None
-
-
-def _value(match: re.Match[str]) -> Fraction | None:
-    if len(match[0]) > _MAX_CHARACTERS:
+def read_number(expression: str | None) -> Fraction | None:
+    """Of an equation, its last side. None for a formula, a list, or figures in some locale's way, such as `3,5`."""
+    if expression is None:
         return None
-    top, bottom = (Fraction((match[part] or "1").replace(",", "")) for part in ("top", "bottom"))
+    text = re.sub(r"\\[,!; ]|~", " ", _without_markup(expression))
+    if len(found := expressions(text)) != 1:
+        return None
+    *earlier, last = re.split(r"(?<![<>!])=", found[0])
+    if len(last) > _MAX_CHARACTERS or any(", " in side for side in earlier[1:]):
+        return None
+    number = _NUMBER.fullmatch(last.strip())
+    if number is None or not (number["top"] or number["exponent"]):
+        return None
+    top, bottom = (Fraction((number[part] or "1").replace(",", "")) for part in ("top", "bottom"))
     if bottom == 0:
         return None
-    size = int(match["whole"] or 0) + top / bottom
-    return -size if match["minus"] else size
+    size = (int(number["whole"] or 0) + top / bottom) * Fraction(10) ** int(number["exponent"] or 0)
+    return -size if number["sign"] == "-" else size
+
+
+def _without_markup(text: str) -> str:
+    for pattern, spelling in _SPELLINGS.items():
+        text = re.sub(pattern, spelling, text)
+    text = re.sub(r"(?<=10)[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda power: "^" + power[0].translate(_SUPERSCRIPTS), text)
+    text = _TEXT.sub(lambda found: f" {found[1].strip()}", text).replace("{,}", ",").replace("\N{MINUS SIGN}", "-")
+    return re.sub(" +", " ", _FRACTION.sub(_as_quotient, text))
+
+
+def _as_quotient(fraction: re.Match[str]) -> str:
+    signs = (fraction[1] + (fraction[2] or "")).count("-")
+    before = fraction.string[: fraction.start()].rstrip()
+    sign = "-" if signs == 1 else "+" if signs and before else ""
+    return f" {sign}{fraction[3] or fraction[4]}/{fraction[5] or fraction[6]}"

@@ -9,8 +9,8 @@ from typing import Any, Self
 
 from pawl.config.judge import JudgeReward
 from pawl.config.rewards import RewardConfig
-from pawl.data.records import find_column
-from pawl.episode import Episode, Group, Row
+from pawl.data.records import column_value, find_column, has_column
+from pawl.episode import MAX_SCORE, Episode, Group, Row
 from pawl.errors import InputError, did_you_mean
 from pawl.rewards.building import Means, build_graders
 from pawl.rewards.grading import Grader, Occasion
@@ -90,15 +90,18 @@ class Scorer:
         if not self.graders:
             return "no reward is set. Add one under `rewards`, such as {use: exact_match}."
         columns = dict.fromkeys(column for grader in self.graders for column in grader.spec.when)
-        found = {name: find_column(row.values, name) for name in columns}
-        facts = ", ".join(f"{name} is {repr(row.values[key]) if key else 'missing'}" for name, key in found.items())
+        facts = ", ".join(
+            f"{name} is {repr(column_value(row.values, name)) if has_column(row.values, name) else 'missing'}"
+            for name in columns
+        )
         return f"no reward applies to this row, where {facts}. Add a reward for it, or widen a `when`."
 
 
 def _report_idle(grader: Grader, columns: dict[str, None]) -> None:
     """Where another reward covers every row, a slip in `when` would otherwise only switch this one off."""
     for column in grader.spec.when:
-        if not find_column(columns, column) and (hint := did_you_mean(column, columns)):
+        is_known = find_column(columns, column) or find_column(columns, column.partition(".")[0])
+        if not is_known and (hint := did_you_mean(column, columns)):
             raise InputError(
                 f'The `when` of reward "{grader.name}" names the column "{column}", which no row has.{hint}'
             )
@@ -123,7 +126,9 @@ def _unmet(episode: Episode, graders: Sequence[Grader]) -> str | None:
 def _with(episode: Episode, name: str, score: float | None, notes: dict[str, Any]) -> Episode:
     """`score` is None if the reward does not apply, and NaN if it failed."""
     own = {key if episode.notes.get(key, note) == note else f"{name}/{key}": note for key, note in notes.items()}
-    scored = {} if score is None else {name: score if math.isfinite(score) else None}
+    scored = {} if score is None else {name: score if abs(score) <= MAX_SCORE else None}
+    if score is not None and MAX_SCORE < abs(score) < math.inf:
+        own[f"{name}/error"] = f"its score of {score:g} is beyond the limit of {MAX_SCORE:g}"
     return replace(episode, rewards={**episode.rewards, **scored}, notes={**episode.notes, **own})
 
 
@@ -132,4 +137,4 @@ def _total(episode: Episode, graders: Sequence[Grader]) -> float | None:
         (grader.spec.weight, episode.rewards[grader.name]) for grader in graders if grader.name in episode.rewards
     ]
     total = sum(math.nan if score is None else weight * score for weight, score in scores)
-    return total if scores and math.isfinite(total) else None
+    return total if scores and abs(total) <= MAX_SCORE else None

@@ -1,4 +1,4 @@
-"""`use: math`, through math-verify.
+"""`use: math`, through math-verify. It is given one expression, and never searches a text for it.
 
 Its own time-outs are off. They are signals, which fail outside the main thread and cannot interrupt `9^9^9^9`, so
 answers are compared in a worker process.
@@ -11,45 +11,57 @@ from typing import Any
 
 from math_verify import LatexExtractionConfig, parse, verify
 
+from pawl.rewards.expressions import plain
+from pawl.rewards.final_answer import reference_expression
+from pawl.rewards.number_text import read_number
+
 logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its time-outs are off
 
 _LATEX = [LatexExtractionConfig()]
-_WORD = r"(?<![\\{A-Za-z])(?!(?:sqrt|sin|cos|tan|log|exp|pi|ln)\b)[A-Za-z]{2,}"
-_PROSE = re.compile(rf"{_WORD}[ :]| {_WORD}[A-Za-z]|\n")
-_DELIMITED = re.compile(r"(?<!\\)\$|\\\(|\\\[|\\boxed")
 _POWER = re.compile(r"(?<=[\w)]) ?\*\* ?(?=[\w(])(\d+)?")
 _SCIENTIFIC = re.compile(r"(?<=\d)[eE]\+?(-?\d+)\Z")
-_FINAL_LINE = re.compile(r"^#### *(\S.*)\Z", re.MULTILINE)
+_TINY = 1e-3
+"""Below this, six decimal places no longer tell two values apart."""
 
 
-def reference_expression(reference: Any) -> list[Any]:
+def read_reference(reference: Any) -> list[Any]:
     """Raises ValueError."""
     if isinstance(reference, bool) or not isinstance(reference, str | int | float):
         raise ValueError("is not a number or a text")
-    if not (found := _expression(str(reference).strip())):
+    text = str(reference).strip()
+    expression = text if re.fullmatch(r"[A-Za-z]{2,3}[^A-Za-z]*", text) else reference_expression(text)
+    if not (found := _parsed(expression)):
         raise ValueError("holds no expression that math-verify can read")
     return found
 
 
-def is_equal(answer: str, reference: list[Any]) -> bool:
-    return verify(reference, _expression(answer), timeout_seconds=None)
+def is_equal(expression: str | None, reference: list[Any]) -> bool:
+    answer = _parsed(expression)
+    return verify(reference, answer, timeout_seconds=None) and not _differ_in_small(reference[0], answer[0])
 
 
 def warm_up() -> None:
     """The first use builds the parser's tables, which must not count against an answer's time."""
-    is_equal(r"$\frac{x}{2}$", reference_expression("x/2"))
+    is_equal(r"\frac{x}{2}", read_reference("x/2"))
 
 
 @functools.lru_cache(maxsize=1024)
-def _expression(text: str) -> list[Any]:
-    """math-verify finds LaTeX only between delimiters. Left bare, `2\\sqrt{3}` or `2x` would be read as 2."""
-    if marked := _FINAL_LINE.search(text):
-        text = marked[1]
-    is_bare = not (_DELIMITED.search(text) or _PROSE.search(text))
-    found = parse(_as_latex(text), _LATEX, parsing_timeout=None) if is_bare else []
-    return found or parse(text, parsing_timeout=None)
+def _parsed(expression: str | None) -> list[Any]:
+    if not expression:
+        return []
+    text = _POWER.sub(lambda power: f"^{{{power[1]}}}" if power[1] else "^", plain(expression))
+    text = _SCIENTIFIC.sub(lambda power: rf"\cdot 10^{{{int(power[1])}}}", text)
+    text = re.sub(r"\\?\$", "", text).replace("\n", " ")
+    found = parse(f"$${text}$$", _LATEX, extraction_mode="first_match", parsing_timeout=None)
+    if all(isinstance(item, str) for item in found) and (number := read_number(expression)) is not None:
+        return parse(rf"$$\frac{{{number.numerator}}}{{{number.denominator}}}$$", _LATEX, parsing_timeout=None)
+    return found
 
 
-def _as_latex(text: str) -> str:
-    text = _POWER.sub(lambda power: f"^{{{power[1]}}}" if power[1] else "^", text.strip(".*"))
-    return "$" + _SCIENTIFIC.sub(lambda power: rf"\cdot 10^{{{int(power[1])}}}", text) + "$"
+def _differ_in_small(reference: Any, answer: Any) -> bool:
+    sides = [getattr(value, "rhs", value) for value in (reference, answer)]
+    if not all(getattr(side, "is_number", False) and side.is_real for side in sides):
+        return False
+    first, second = (side.evalf(30, chop=False) for side in sides)
+    size = max(abs(first), abs(second))
+    return bool(1e-100 < size < _TINY and abs(first - second) > 1e-4 * size)

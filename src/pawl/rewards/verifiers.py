@@ -19,19 +19,30 @@ from pawl.config.verifiers import (
     VerifierSettings,
 )
 from pawl.data.records import column_value
-from pawl.episode import Episode, Row, after_reasoning
+from pawl.episode import Episode, Row
 from pawl.errors import InputError
 from pawl.json_text import json_object, last_json_object
+from pawl.reasoning import after_reasoning
 from pawl.rewards.calls import Call, Function, TrainerState
 from pawl.rewards.columns import check_references
+from pawl.rewards.final_answer import final_expression, marked_answer, reference_expression
 from pawl.rewards.grading import FunctionGrader, Grader
-from pawl.rewards.number_text import final_number, is_ambiguous
+from pawl.rewards.number_text import read_number
 from pawl.rewards.runners import Runner
 
 
 class Answer(NamedTuple):
     text: str
     tokens: int
+    is_finished: bool
+
+    @property
+    def marked(self) -> str | None:
+        return marked_answer(self.text, self.is_finished)
+
+    @property
+    def expression(self) -> str | None:
+        return final_expression(self.text, self.is_finished)
 
 
 Rules = tuple[Callable[[Any], Any], Callable[[Answer, Any], float]]
@@ -55,12 +66,13 @@ class Verifier:
         (episode,) = episodes
         column = self._spec.reference_column
         reference = None if column is None else column_value(row.values, column)
-        return Call({"message": episode.answer, "tokens": episode.sampled_tokens, "reference": reference})
+        message = Answer(episode.answer, episode.sampled_tokens, episode.is_finished)
+        return Call({"message": message, "reference": reference})
 
-    def score(self, message: str, tokens: int, reference: Any) -> float:
+    def score(self, message: Answer, reference: Any) -> float:
         parsed = None if self._spec.reference_column is None else self._parse(reference)
-        text = message if self._spec.include_reasoning else after_reasoning(message)
-        return 0.0 if text is None else float(self._grade(Answer(text.strip(), tokens), parsed))
+        text = message.text if self._spec.include_reasoning else after_reasoning(message.text)
+        return 0.0 if text is None else float(self._grade(message._replace(text=text.strip()), parsed))
 
 
 def verifier_grader(name: str, spec: VerifierSettings) -> Grader:
@@ -105,7 +117,7 @@ def _math_rules(name: str) -> Rules:
             "For answers that are plain numbers, `use: number` needs nothing."
         ) from None
     symbolic.warm_up()
-    return symbolic.reference_expression, lambda answer, reference: symbolic.is_equal(answer.text, reference)
+    return symbolic.read_reference, lambda answer, reference: symbolic.is_equal(answer.expression, reference)
 
 
 def _texts(reference: Any) -> list[str]:
@@ -128,7 +140,7 @@ def _exact_match(spec: ExactMatchReward, answer: Answer, references: list[str]) 
             text = text.strip(string.whitespace + "!\"'()*,.:;?[]`") or text  # not signs: -5 is not 5, nor C++ C
         return _fold(text, spec.ignore_case)
 
-    return normal(answer.text) in map(normal, references)
+    return not {normal(answer.text), normal(answer.marked or answer.text)}.isdisjoint(map(normal, references))
 
 
 def _contains(spec: ContainsReward, answer: Answer, references: list[str] | None) -> bool:
@@ -152,17 +164,23 @@ def _regex(spec: RegexReward, answer: Answer, references: list[str] | None) -> b
 
 
 def _reference_number(reference: Any) -> Fraction:
-    if isinstance(reference, str) and is_ambiguous(reference):
-        raise ValueError("could be read in more than one way. Write it as -1234.5, with a point for decimals")
-    if isinstance(reference, list | tuple | dict) or (number := final_number(str(reference))) is None:
-        raise ValueError("is not a number, or a text that ends in one")
+    is_text_or_number = not isinstance(reference, list | tuple | dict)
+    if not is_text_or_number or (number := read_number(reference_expression(str(reference)))) is None:
+        raise ValueError(
+            "is not a number that can be read whole, or a text that ends in one. "
+            "Write it as -1234.5, with a point for decimals; for a formula, use `math`"
+        )
     return number
 
 
 def _number(spec: NumberReward, answer: Answer, reference: Fraction) -> bool:
     # In decimal, so that a difference of exactly 0.3 is within a tolerance of 0.3.
-    tolerance = max(Fraction(str(spec.abs_tolerance)), Fraction(str(spec.rel_tolerance)) * abs(reference))
-    number = final_number(answer.text)
+    if spec.abs_tolerance is None:
+        tolerance = min(Fraction("1e-6"), Fraction("1e-4") * abs(reference))
+    else:
+        tolerance = Fraction(str(spec.abs_tolerance))
+    tolerance = max(tolerance, Fraction(str(spec.rel_tolerance)) * abs(reference))
+    number = read_number(answer.expression)
     return number is not None and abs(number - reference) <= tolerance
 
 
@@ -176,12 +194,21 @@ def _reference_fields(spec: JsonReward, reference: Any) -> dict[str, Any]:
 
 
 def _json(spec: JsonReward, fits: Callable[[Any], bool], answer: Answer, reference: dict[str, Any] | None) -> float:
-    found = last_json_object(answer.text) if spec.allow_prose else json_object(answer.text)
+    found = json_object(answer.text)
+    if found is None and spec.allow_prose:
+        found = last_json_object(answer.marked or "")
+        found = last_json_object(answer.text) if found is None else found
     if found is None or not fits(found):
         return 0
-    if not reference:
-        return reference is None or not found
-    return sum(field in found and _same(found[field], value) for field, value in reference.items()) / len(reference)
+    if reference is None:
+        return 1
+    # A null claims nothing, so it is no invention.
+    invented = [field for field, value in found.items() if field not in reference and value is not None]
+    given = len(found.keys() & reference.keys()) + (0 if spec.fields else len(invented))
+    right = sum(field in found and _same(found[field], value) for field, value in reference.items())
+    if spec.score == "exact" or not reference:
+        return right == given == len(reference)
+    return right / len(reference) if spec.score == "recall" else 2 * right / (given + len(reference))
 
 
 def _same(left: Any, right: Any) -> bool:

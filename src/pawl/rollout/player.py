@@ -13,7 +13,7 @@ from pawl.config.envs import ClassEnv, EnvConfig
 from pawl.envs.env import Env, EnvFailure, Problem, World
 from pawl.episode import Ending, Episode, Group, Message, Row, Tokens
 from pawl.errors import InputError, RunError
-from pawl.rollout.prompter import Prompter
+from pawl.rollout.prompter import Prompter, PromptTooLong
 from pawl.sampling.sampler import Decoding, Request, Sampler
 from pawl.seeds import derive_seed
 from pawl.threads import all_of
@@ -113,6 +113,8 @@ class _Match:
         player, episode, decoding = self._player, self.episode, self._player.decoding
         try:
             prompt = self._next_prompt()
+        except PromptTooLong as error:
+            raise EnvFailure(f"its environment's opening does not fit. {error}".rstrip(".")) from None
         except InputError as error:  # the environment's messages could not be checked before the run
             raise RunError(f"{self._row.place}  {error}") from error
         if (room := player.prompter.context - len(prompt)) < 1:

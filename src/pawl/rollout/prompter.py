@@ -15,6 +15,10 @@ from pawl.warn_once import WarnOnce
 log = logging.getLogger(__name__)
 
 
+class PromptTooLong(InputError):
+    """An opening is over the limit, and `long_prompts` does not allow it to be cut."""
+
+
 class Prompter:
     def __init__(
         self,
@@ -56,6 +60,9 @@ class Prompter:
         asked = tuple(messages), tools
         if self._last is None or self._last[0] != asked:  # the members of a group ask one after another
             ids = self.renderer.encode(messages, tools)
+            if len(ids) > self.limit and self._settings.long_prompts != "truncate":
+                cause = f"The prompt has {len(ids):,} tokens, and the limit is {self.limit:,}."
+                raise PromptTooLong(f"{cause} {self._fix(len(ids))}")
             if len(ids) > self.limit:
                 self._warn_once(
                     "A prompt has %d tokens. Such prompts are cut from the left to %d.", len(ids), self.limit
@@ -78,27 +85,46 @@ class Prompter:
         """In tokens, before any cut. 0 for a row that leaves the opening to its environment."""
         return len(self.renderer.encode(row.messages, row.tools)) if row.has_prompt else 0
 
-    def usable(self, rows: Sequence[Row], what: str) -> tuple[Row, ...]:
-        """Apply `long_prompts`, and try the chat template on each order of roles. `what` names the rows in messages."""
-        for row in {tuple(message["role"] for message in row.messages): row for row in reversed(rows)}.values():
+    def usable(self, rows: Sequence[Row]) -> list[Row]:
+        """Apply `long_prompts`, and refuse what the model cannot be shown."""
+        long = self._too_long(rows)
+        if self._settings.long_prompts == "truncate" or not long:
+            return list(rows)
+        cause = f"{len(long):,} of {len(rows):,} prompts are over the limit of {self.limit:,} tokens."
+        if self._settings.long_prompts == "error":
+            row, longest = max(long, key=lambda entry: entry[1])
+            raise InputError(f"{cause} This, the longest, has {longest:,} tokens. {self._fix(longest)}", row.place)
+        log.warning("%s They are dropped.", cause)
+        dropped = {id(row) for row, _ in long}
+        return [row for row in rows if id(row) not in dropped]
+
+    def _too_long(self, rows: Sequence[Row]) -> list[tuple[Row, int]]:
+        """With their lengths. It also tries the chat template on each order of roles."""
+        long = []
+        overheads: dict[tuple[str, ...], int] = {}
+        for row in rows:
+            roles = tuple(message["role"] for message in row.messages)
             try:
-                if self.length(row) > self.limit:
+                self.renderer.require_embeddings(row.messages)
+                # A token is a byte or more, so most rows are seen to fit without being tokenized.
+                size = sum(len(str(value).encode()) + 1 for message in row.messages for value in message.values())
+                if roles in overheads and overheads[roles] + size <= self.limit:
+                    continue
+                length = self.length(row)
+                if roles not in overheads and length > self.limit and self._settings.long_prompts == "truncate":
                     shortened(self.renderer, row.messages, self.limit, row.tools)
             except InputError as error:
                 raise InputError(str(error), row.place) from None
-        if self._settings.long_prompts == "truncate":
-            return tuple(rows)
-        kept = []
-        for row in rows:
-            if (length := self.length(row)) <= self.limit:
-                kept.append(row)
-            elif self._settings.long_prompts == "error":
-                fix = "Raise sampling.max_prompt_length, or set sampling.long_prompts to truncate or drop."
-                raise InputError(f"The prompt has {length} tokens, and the limit is {self.limit}. {fix}", row.place)
-        if rows and not kept:
-            raise InputError(f"Every {what} prompt is over {self.limit} tokens. Raise sampling.max_prompt_length.")
-        if dropped := len(rows) - len(kept):
-            log.warning(
-                "Dropped %d of %d %s rows, whose prompts are over %d tokens.", dropped, len(rows), what, self.limit
-            )
-        return tuple(kept)
+            overheads[roles] = min(length, overheads.get(roles, length))
+            if length > self.limit:
+                long.append((row, length))
+        return long
+
+    def _fix(self, length: int) -> str:
+        choices = "set sampling.long_prompts to truncate or drop."
+        if length + self._settings.max_completion_length <= self.context:
+            return f"Set sampling.max_prompt_length to {length}, or {choices}"
+        if length < self.context:
+            raised = f" and max_prompt_length to {length}" if self._settings.max_prompt_length else ""
+            return f"Set sampling.max_completion_length to {self.context - length} or less{raised}, or {choices}"
+        return f"An episode holds {self.context:,} tokens in all. Shorten the prompts, or {choices}"

@@ -15,6 +15,8 @@ from pawl.runs.saved_model import read_note
 from pawl.verdict.paired import Comparison
 from pawl.verdict.record import Verdict
 
+EARLIER_PROMOTION = '"Before" is the model that this run promoted earlier.'
+
 _OUTCOMES = {
     "promoted": "The gate **promoted** this model.",
     "rejected": "The gate **rejected** this model. It was published all the same.",
@@ -25,14 +27,15 @@ _OUTCOMES = {
 def verdict_on(folder: Path) -> Verdict | None:
     """What the gate said of the model in `folder`, less file names, prompts and answers. None if it never saw it."""
     run = RunFolder(folder.resolve().parent)
-    if not (folder.resolve() in (run.adapter, run.model) and run.manifest):
+    if not (folder.resolve() in (run.adapter, run.model, run.candidate) and run.manifest):
         try:
             return Verdict.from_json(kept) if (kept := read_note(folder).get("gate")) else None
         except (KeyError, TypeError, AttributeError):
             raise InputError("Its `gate` is damaged. Restore it from a copy.", str(folder / NOTE_FILE)) from None
     if champion := run.manifest.get("champion"):
         run = RunFolder(run.path / "rounds" / f"{champion:03d}")
-    if (verdict := run.read_verdict()) is None:
+    promotion = None if folder.resolve() == run.candidate else run.read_promotion()
+    if (verdict := promotion or run.read_verdict()) is None:
         return None
     incumbent = "the model that training started from"
     if run.path.parent.name == "rounds" and run.path.name.isdecimal():
@@ -41,7 +44,7 @@ def verdict_on(folder: Path) -> Verdict | None:
     return replace(
         verdict,
         reasons=tuple(quoting.get(reason, reason) for reason in verdict.reasons),
-        notes=(f'"Before" is {incumbent}.', *verdict.notes),
+        notes=verdict.notes if EARLIER_PROMOTION in verdict.notes else (f'"Before" is {incumbent}.', *verdict.notes),
         guards={name: replace(guard, reason=None) for name, guard in verdict.guards.items()},
         hacking=None,
     )

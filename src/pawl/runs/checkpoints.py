@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pawl.errors import InputError
 from pawl.files import staged_folder
@@ -36,6 +37,10 @@ class Position:
     """Why training ended early."""
     collapsed: bool = False
     log_sizes: dict[str, int] = field(default_factory=dict)
+    reward_span: list[float] = field(default_factory=list)
+    """The lowest and the highest reward so far."""
+    unlogged: dict[str, Any] | None = None
+    """The last step's metrics, if the log could not take them."""
 
     @property
     def has_nothing_to_lose(self) -> bool:
@@ -58,30 +63,35 @@ def save_checkpoint(root: Path, position: Position, write: Callable[[Path], None
         shutil.rmtree(old)
 
 
-def newest_checkpoint(root: Path) -> tuple[Path, Position] | None:
+def newest_checkpoint(root: Path, is_needed: bool = True) -> tuple[Path, Position] | None:
     """The newest whole one. Damaged ones after it are set aside, as the run will pass their steps again."""
     damaged: list[Path] = []
     for folder in reversed(checkpoint_folders(root)):
-        if (position := _read(folder)) is None:
-            damaged.append(folder)
+        if isinstance(found := _read(folder), Path):
+            damaged.append(found)
             continue
-        for other in damaged:
-            log.warning("%s is damaged, so the run goes on from %s.", other.name, folder.name)
-            shutil.rmtree(aside := other.with_name(f"damaged-{other.name}"), ignore_errors=True)
-            other.rename(aside)
-        return folder, position
-    if damaged:
-        raise InputError("Every checkpoint is damaged. Restore one, or start again in another run.dir.", str(root))
+        for file in damaged:
+            name = file.parent.name
+            log.warning("%s is damaged, in %s. The newest whole checkpoint is %s.", name, file, folder.name)
+            shutil.rmtree(aside := root / f"damaged-{name}", ignore_errors=True)
+            file.parent.rename(aside)
+        return folder, found
+    if damaged and is_needed:
+        fix = "Restore one, or start again in another run.dir."
+        raise InputError(f"Every checkpoint is damaged, the newest in this file. {fix}", str(damaged[0]))
     return None
 
 
-def _read(folder: Path) -> Position | None:
+def _read(folder: Path) -> Position | Path:
+    """Or the file that is damaged."""
     try:
         state = json.loads((folder / _STATE_FILE).read_bytes())
-        is_whole = all(_digest(folder / name) == digest for name, digest in state["sha256"].items())
-        return Position(**state["position"]) if is_whole else None
+        for name, digest in state["sha256"].items():
+            if not (folder / name).is_file() or _digest(folder / name) != digest:
+                return folder / name
+        return Position(**state["position"])
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return None
+        return folder / _STATE_FILE
 
 
 def _digest(path: Path) -> str:

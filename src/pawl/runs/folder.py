@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from pawl.config.yaml_text import parse_yaml
 from pawl.errors import InputError, PawlError
-from pawl.files import read_text, write_text
+from pawl.files import read_text, remove_folder, staged_folder, write_text
 from pawl.runs.logs import json_lines
 from pawl.verdict.record import Verdict
 
@@ -26,6 +26,10 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.adapter = path / "adapter"
         self.model = path / "model"
+        self.candidate = path / "candidate"
+        """What an extension trained, while an adapter that was promoted before it stays in `adapter/`."""
+        self.looks = path / "looks.json"
+        self.judge_cache = path / ".judge-cache"
         self.sft = path / "sft"
         self.rounds = path / "rounds"
         self.ledger = path / "ledger.jsonl"
@@ -35,6 +39,13 @@ class RunFolder:
         self._answers = path / "answers.jsonl"
         self._manifest = path / "run.json"
         self._gate = path / "gate.json"
+        self._promotion = path / "promoted.json"
+
+    @classmethod
+    def holding(cls, folder: Path) -> "RunFolder | None":
+        """The run that `folder` is, or that has it as an adapter, a model or a checkpoint."""
+        runs = (cls(path) for path in (folder, *folder.parents[:2])) if folder.is_dir() else ()
+        return next((run for run in runs if run.manifest), None)
 
     def warm_start(self) -> "RunFolder":
         return RunFolder(self.sft)
@@ -57,7 +68,35 @@ class RunFolder:
         """`config.yaml` as plain YAML, since the files that it names may have moved."""
         if not self.config.exists():
             return {}
-        return parse_yaml(read_text(self.config), lambda line: f"{self.config}:{line}", self.path).values
+        settings = parse_yaml(read_text(self.config), lambda line: f"{self.config}:{line}", self.path).values
+        with suppress(AttributeError, TypeError):
+            for reward in (*settings.get("rewards", ()), *settings.get("gate", {}).get("metrics", ())):
+                if reward.get("use") == "json":
+                    reward.setdefault("score", "recall")  # the only kind there was, if none is stored
+        return settings
+
+    @property
+    def has_exact_splits(self) -> bool:
+        """Whether a stored run here told rows apart by their punctuation. It keeps its splits."""
+        begun = self._begun
+        return bool(begun) and begun.get("splits", "exact") == "exact"
+
+    @property
+    def template_time(self) -> datetime | None:
+        """The date that chat templates are given, for as long as the run lasts."""
+        return datetime.fromisoformat(time) if (time := self._begun.get("template_time")) else None
+
+    @property
+    def reward_span(self) -> list[float]:
+        """The lowest and the highest rewards of training, in each round."""
+        folders = (self, *map(RunFolder, self.rounds.glob("[0-9]*")))
+        return [reward for folder in folders for reward in folder.manifest.get("reward_span") or ()]
+
+    @property
+    def _begun(self) -> dict[str, Any]:
+        """The manifest of the run or else of its warm start, if there is work here to keep."""
+        folders = (folder for folder in (self, self.warm_start()) if folder.manifest and not folder.failed_at_once())
+        return next((folder.manifest for folder in folders), {})
 
     def record(self, **fields: Any) -> None:
         write_text(self._manifest, json.dumps({"format": FORMAT} | self.manifest | fields, indent=2) + "\n")
@@ -93,13 +132,32 @@ class RunFolder:
         write_text(self._answers, json_lines(answers))
         write_text(self._gate, json.dumps(verdict.to_json(), indent=2) + "\n")
 
+    @property
+    def latest_adapter(self) -> Path:
+        return self.candidate if self.candidate.is_dir() else self.adapter
+
+    def read_promotion(self) -> Verdict | None:
+        """The verdict that promoted `adapter/`, if one did. Later ones may speak of `candidate/`."""
+        if self._promotion.exists():
+            return Verdict.from_json(read_json(self._promotion))
+        verdict = self.read_verdict()
+        return verdict if verdict and verdict.promoted else None
+
     def withdraw_verdict(self) -> None:
-        """Remove the merged model and then its evidence, which both speak of an earlier adapter or other settings."""
-        if self.model.exists():
-            shutil.rmtree(hidden := self.path / ".model.withdrawn", ignore_errors=True)
-            shutil.rmtree(self.model.rename(hidden))
+        """It speaks of an earlier adapter or other settings. A promoted model stays, and so does its evidence."""
+        if promotion := self.read_promotion():
+            write_text(self._promotion, json.dumps(promotion.to_json(), indent=2) + "\n")
+        else:
+            remove_folder(self.model)
         self._gate.unlink(missing_ok=True)
         self._answers.unlink(missing_ok=True)
+
+    def adopt_candidate(self) -> None:
+        """Once it is promoted. If a kill leaves `candidate/` behind, all this can be done again."""
+        with staged_folder(self.adapter) as staged:
+            shutil.copytree(self.candidate, staged, dirs_exist_ok=True)
+        self._promotion.unlink(missing_ok=True)
+        remove_folder(self.candidate)
 
     def failed_at_once(self) -> bool:
         """Whether the run here failed before it had scored a single answer, and so has nothing to lose."""

@@ -1,37 +1,63 @@
-"""Which rows a saved model was trained on, as far as its run folder tells."""
+"""Which rows a saved model was trained on. Their hashes go wherever it goes, short of the Hub."""
 
+import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from pawl.data.splits import prompt_key
+from pawl.data.keys import likenesses, loose_key, prompt_key
 from pawl.episode import Row
 from pawl.files import user_path
+from pawl.runs.checkpoints import checkpoint_folders
 from pawl.runs.folder import RunFolder
 
+HISTORY_FILE = "trained_on.txt"
+
+_KEY = re.compile("^[0-9a-f]{32}$", re.MULTILINE)
 _PROMPT_KEY = re.compile(rb'"prompt_key": "((?:[0-9a-f]{2})+)"')
 
 
-def trained_on(model: str | Path, rows: Sequence[Row]) -> list[Row]:
-    """Those of `rows` whose prompt is in the rollouts of `model`'s run. Empty if it is not in a run folder."""
-    seen = {key for file in _rollout_files(user_path(model).resolve()) for key in _prompts(file)}
-    return [row for row in rows if prompt_key(row) in seen]
+def read_history(*models: str | Path | None) -> set[bytes]:
+    """Each is a run, a folder inside one, or an export. A Hub name has no history."""
+    return {key for model in filter(None, models) for key in _keys(user_path(model).resolve())}
+
+
+def write_history(folder: Path, keys: Collection[bytes]) -> None:
+    (folder / HISTORY_FILE).write_text("".join(f"{key.hex()}\n" for key in sorted(keys)), encoding="ascii")
+
+
+def among(rows: Sequence[Row], history: set[bytes]) -> list[Row]:
+    return [row for row in rows if history and not history.isdisjoint((prompt_key(row), *likenesses(row)))]
+
+
+def _keys(folder: Path) -> Iterator[bytes]:
+    run = RunFolder(folder)
+    for holder in (folder, run.adapter, *reversed(checkpoint_folders(run.checkpoints))):
+        if (file := holder / HISTORY_FILE).is_file():
+            return map(bytes.fromhex, _KEY.findall(file.read_text(encoding="ascii", errors="replace")))
+    return (key for file in _rollout_files(folder) for key in _logged(file))
 
 
 def _rollout_files(folder: Path) -> Iterator[Path]:
-    """`folder` may be a run, its `adapter/` or `model/`, or a checkpoint. The runs that it started from count too."""
+    """For a stored model without the file: the logs of its run, and of the runs that it started from."""
     seen = set()
-    while folder.is_dir():
-        run = next((path for path in (folder, *folder.parents[:2]) if RunFolder(path).manifest), None)
-        if run is None or run in seen:
-            return
-        seen.add(run)
-        yield from (*run.glob("rollouts.jsonl"), *run.glob("rounds/*/rollouts.jsonl"))
-        folder = Path(RunFolder(run).read_settings().get("model", {}).get("adapter") or run)
+    while (run := RunFolder.holding(folder)) and run.path not in seen:
+        seen.add(run.path)
+        yield from (*run.path.glob("rollouts.jsonl"), *run.path.glob("rounds/*/rollouts.jsonl"))
+        folder = Path(run.read_settings().get("model", {}).get("adapter") or run.path)
 
 
-def _prompts(file: Path) -> Iterator[bytes]:
-    """A long run has gigabytes of lines, and some may be torn, so they are searched and not parsed."""
+def _logged(file: Path) -> Iterator[bytes]:
+    """A long run has gigabytes of lines, and some may be torn, so only one is parsed for each prompt."""
+    seen = set[bytes]()
     with file.open("rb") as lines:
         for line in lines:
-            yield from (bytes.fromhex(key.decode()) for key in _PROMPT_KEY.findall(line))
+            for key in set(_PROMPT_KEY.findall(line)) - seen:
+                seen.add(key)
+                yield bytes.fromhex(key.decode())
+                with suppress(ValueError, LookupError, TypeError):
+                    episode = json.loads(line)
+                    opening = episode["messages"][: episode["opening"]]
+                    yield loose_key(message["content"] for message in opening)
+                    yield loose_key(message["content"] for message in opening if message["role"] != "system")

@@ -10,8 +10,9 @@ from statistics import fmean
 from typing import Any
 
 from pawl.advantages import is_tied, scores
-from pawl.data.splits import prompt_key
+from pawl.data.keys import prompt_key
 from pawl.episode import Episode, Group
+from pawl.files import naming
 
 NAMES = ("metrics", "rollouts", "watch")
 
@@ -26,7 +27,7 @@ class Logs:
                 os.truncate(path, sizes.get(name, 0))
 
     def append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
-        with self._paths[name].open("ab") as file:
+        with naming(self._paths[name]), self._paths[name].open("ab") as file:
             file.write(json_lines(lines).encode())
             file.flush()
             os.fsync(file.fileno())

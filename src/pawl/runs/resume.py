@@ -50,20 +50,21 @@ def find_resume_point(
     if not (manifest := folder.manifest) or folder.failed_at_once():
         return None
     changed = check_resume(folder, config, hashes, revision)
-    found = newest_checkpoint(folder.checkpoints)
-    if (trained := manifest.get("steps", 0)) > (found[1].step if found else 0):
-        # Training reached its end without a checkpoint. The adapter is enough for the gate and the merge.
-        if total_steps > trained:
-            raise InputError(f"This run finished training, and kept no checkpoint. {_START_ANEW}", str(folder.path))
-        sizes = log_sizes(folder.path)
-        found = folder.adapter, Position(trained, manifest["next_draw"], watched_step=trained, log_sizes=sizes)
+    trained = manifest.get("steps", 0)
+    found = newest_checkpoint(folder.checkpoints, is_needed=total_steps > trained)
+    if trained > (found[1].step if found else 0) and total_steps <= trained:
+        # No checkpoint has the end of training. The adapter is enough for the gate and the merge.
+        ended = Position(trained, manifest["next_draw"], watched_step=trained, log_sizes=log_sizes(folder.path))
+        found = folder.latest_adapter, replace(ended, reward_span=folder.reward_span)
+    elif trained and found is None:
+        raise InputError(f"This run finished training, and kept no checkpoint. {_START_ANEW}", str(folder.path))
     if found is None:
         log.info("There is no checkpoint, so the run starts again.")
         return None
     checkpoint, position = found
     if position.step > total_steps:
         cause = f"This run has taken {position.step} steps, and these settings allow {total_steps}."
-        raise InputError(f"{cause} Raise train.max_steps, or give {folder.config} as the config.", str(folder.path))
+        raise InputError(f"{cause} Raise train.max_steps.", str(folder.path))
     log.info("Resuming after step %d.", position.step)
     changed = [key for key in changed if not _is_incidental(key)]
     if changed:  # the user may have removed the reason to stop
@@ -117,13 +118,18 @@ def _matches(key: str, patterns: Collection[str]) -> bool:
 
 def _differences(key: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
     """Each by its narrowest key, such as `rewards.0.url`."""
-    if isinstance(old, Mapping) and isinstance(new, Mapping) and old.keys() == new.keys():
-        for name in new:
+    if isinstance(old, Mapping) and isinstance(new, Mapping) and _are_alike(old, new):
+        for name in old:
             yield from _differences(f"{key}.{name}", old[name], new[name])
     elif _holds_sections(old) and _holds_sections(new) and len(old) == len(new):
         yield from _differences(key, dict(enumerate(old)), dict(enumerate(new)))
     elif old != new:
         yield key, old, new
+
+
+def _are_alike(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> bool:
+    """A kind of reward may have gained keys since the run was stored."""
+    return old.keys() == new.keys() or ("use" in old and old.keys() < new.keys())
 
 
 def _holds_sections(value: Any) -> bool:

@@ -12,7 +12,7 @@ from pawl.config.envs import ServerEnv, Task
 from pawl.config.paths import CODE_IN_A_FILE
 from pawl.config.settings import Config, ModelConfig
 from pawl.errors import InputError
-from pawl.files import user_path
+from pawl.files import read_text, user_path
 from pawl.model.adapter_files import CONFIG_FILE, WEIGHTS_FILE
 from pawl.model.loading import NOTE_FILE
 from pawl.runs.checkpoints import checkpoint_folders
@@ -55,6 +55,14 @@ def find_model(name: str | Path) -> SavedModel:
     return SavedModel(base, folder, note)
 
 
+def saved_template(folder: Path) -> str | None:
+    """Older versions of `transformers` kept it in the tokenizer's config."""
+    if (folder / TEMPLATE_FILE).exists():
+        return read_text(folder / TEMPLATE_FILE)
+    settings = read_json(folder / "tokenizer_config.json") if (folder / "tokenizer_config.json").exists() else {}
+    return template if isinstance(template := settings.get("chat_template"), str) else None
+
+
 def needs_float32(folder: Path) -> bool:
     """Whether pawl merged this model in float32. Loaded in 16 bits, it would lose what that kept."""
     return (folder / NOTE_FILE).exists() and read_json(folder / "config.json").get("dtype") == "float32"
@@ -66,8 +74,8 @@ def note_for(config: Config, base: ModelConfig) -> dict[str, Any]:
         "base": base_note(base),
         "trained_in": base.dtype,
         # A template from a file is saved with the tokenizer, which makes it the model's own.
-        "chat_template": "none" if config.model.chat_template == "none" else "auto",
-        "chat_template_kwargs": config.model.chat_template_kwargs,
+        "chat_template": "none" if base.chat_template == "none" else "auto",
+        "chat_template_kwargs": base.chat_template_kwargs,
         "prompt": config.data.prompt,
         "system": config.data.system,
         **({"tasks": list(map(_wording, config.env.tasks))} if isinstance(config.env, ServerEnv) else {}),

@@ -19,6 +19,8 @@ Range = tuple[float, float]
 
 TAIL_DRAWS = 100
 """How many draws fall beyond a bound. There are `TAIL_DRAWS / alpha` in all."""
+MOST_DRAWS = 1_000_000
+"""Past this, fewer fall beyond it. The bound is then noisier, and wrong no more often."""
 WEIGHTS_AT_ONCE = 2**18
 
 
@@ -49,6 +51,22 @@ def estimate(scores: Sequence[float], range: Range | None, alpha: float = 0.05) 
     return Estimate(float(values.mean()), low, high, approximate)
 
 
+def enclosing(scores: Sequence[float]) -> Range:
+    """A range for a metric that states none, from scores that are not held out.
+
+    It takes in 0, and each end goes out to the next of 1, 2, 5, 10 and so on, as later scores may go a little further.
+    """
+
+    def rounded(end: float) -> float:
+        if end == 0:
+            return 0.0
+        edges = (float(f"{step}e{math.floor(math.log10(end))}") for step in (1, 2, 5, 10))
+        return next(edge for edge in edges if edge >= end * (1 - 1e-12))
+
+    low, high = -rounded(-min([0.0, *scores])) + 0.0, rounded(max([0.0, *scores]))
+    return (low, high) if low < high else (0.0, 1.0)
+
+
 def span(scores: Floats, stated: Range | None) -> tuple[Range, bool]:
     """The range to pad with, and whether it had to be guessed from the scores."""
     if not scores.size:
@@ -72,7 +90,7 @@ def padded_bounds(values: Floats, range: Range, alpha: float, unknown: int = 0) 
     """A lower and an upper bound on the mean, each wrong at most `alpha` of the time.
 
     `unknown` further rows could be anywhere in `range`, so each bound takes them at their least convenient.
-    A smaller `alpha` extends the same draws, so it never gives a narrower interval.
+    Down to 1e-4, a smaller `alpha` extends the same draws, so it never gives a narrower interval.
     """
     # Dirichlet weights are normalised exponentials, and those of k equal rows sum to one Gamma(k).
     distinct, counts = np.unique(values + 0.0, return_counts=True)  # adding zero turns -0.0 into 0.0
@@ -81,11 +99,12 @@ def padded_bounds(values: Floats, range: Range, alpha: float, unknown: int = 0) 
     rng = np.random.default_rng(zlib.crc32(distinct.tobytes() + shapes.tobytes()))
     worst, best = range
     lowest = highest = np.empty(0)
-    left = math.ceil(TAIL_DRAWS / alpha)
+    tail = max(1, min(TAIL_DRAWS, round(alpha * MOST_DRAWS)))
+    left = math.ceil(tail / alpha)
     while left:
         weights = rng.standard_gamma(shapes, size=(min(left, WEIGHTS_AT_ONCE // shapes.size + 1), shapes.size))
         seen, pad, total = weights[:, :-1] @ distinct, weights[:, -1], weights.sum(axis=1)
-        lowest = np.sort(np.append(lowest, (seen + pad * worst) / total))[:TAIL_DRAWS]
-        highest = np.sort(np.append(highest, (seen + pad * best) / total))[-TAIL_DRAWS:]
+        lowest = np.sort(np.append(lowest, (seen + pad * worst) / total))[:tail]
+        highest = np.sort(np.append(highest, (seen + pad * best) / total))[-tail:]
         left -= len(weights)
     return float(lowest[-1]), float(highest[0])

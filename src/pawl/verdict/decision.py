@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
+
 from pawl.verdict.evidence import Metric, Training
 from pawl.verdict.guards import Guard
 from pawl.verdict.hacking import Hacking, disagreements
@@ -20,11 +22,15 @@ def decide(
     alpha: float = 0.05,
     min_gain: float = 0.0,
     training: Training | None = None,
+    budget: float | None = None,
 ) -> Verdict:
-    """The first metric decides. Its types, the other metrics and the guards can only veto."""
+    """The first metric decides. Its types, the other metrics and the guards can only veto.
+
+    `alpha` is this look's share of `budget`. Harm is tested at the whole of that, or later looks would see none.
+    """
     if not metrics or len({metric.name for metric in metrics}) < len(metrics):
         raise ValueError("The gate needs at least one metric, and a different name for each.")
-    guards = guards or {}
+    guards, budget = guards or {}, budget or alpha
     deciding, *others = metrics
     pairs = deciding.pairs()
     by_type = _by_type(pairs, deciding.types)
@@ -32,25 +38,27 @@ def decide(
     unchecked = tuple(name for name in by_type if name not in checked)
 
     # Sharing alpha keeps a harmless candidate from being vetoed by chance, however many checks there are.
-    veto_alpha = alpha / max(1, len(others) + len(checked))
+    veto_alpha = budget / max(1, len(others) + len(checked))
     main = compare(pairs, alpha)
     results = {deciding.name: main} | {metric.name: compare(metric.pairs(), veto_alpha) for metric in others}
     types = {name: compare(rows, veto_alpha) for name, rows in by_type.items()}
     checks = [(metric.name, results[metric.name], metric.tolerance) for metric in others]
-    checks += [(f'{deciding.name} on type "{name}"', types[name], deciding.tolerance) for name in checked]
+    checks += [(f'{deciding.name} on type "{name}"', types[name], _allowed(deciding, types[name])) for name in checked]
 
     vetoes = [_harm(name, result, tolerance) for name, result, tolerance in checks if result.high < -tolerance]
     vetoes += [guard.reason for guard in guards.values() if guard.reason]
     outcome, finding = _judge(deciding.name, main, min_gain)
+    if outcome == "promoted" and (stray := _outside_its_range(deciding, pairs)):
+        outcome, finding = "inconclusive", stray
     reasons = [finding, *vetoes] if outcome == "rejected" else [*vetoes, finding]
     if vetoes:
         outcome = "rejected"
 
-    needed = rows_needed(pairs, alpha, min_gain) if outcome == "inconclusive" else None
+    needed = rows_needed(pairs, budget, min_gain) if outcome == "inconclusive" and main.low <= min_gain else None
     if needed:
         reasons.append(f"If the gain is real, a fresh set of about {needed[0]:,} to {needed[1]:,} rows would show it.")
 
-    reward = compare(training.reward.pairs(), alpha) if training else None
+    reward = compare(training.reward.pairs(), budget) if training else None
     # A metric that rose, though by less than `min_gain`, is no sign of hacking.
     failed = [deciding] if main.high < min_gain and (main.gain or 0) <= 0 else []
     failed += [metric for metric in others if results[metric.name].high < -metric.tolerance]
@@ -76,6 +84,21 @@ def decide(
         training_reward=reward,
         hacking=hacking,
     )
+
+
+def _allowed(metric: Metric, result: Comparison) -> float:
+    floor = metric.range[0] if metric.range else 0.0
+    return max(metric.tolerance, metric.type_slack * ((floor if result.before is None else result.before) - floor))
+
+
+def _outside_its_range(metric: Metric, pairs: Pairs) -> str | None:
+    """The bounds allow for a loss as large as the range. Once a score lies outside it, they prove nothing."""
+    if metric.range is None or not pairs.approximate:
+        return None
+    scores = np.concatenate([pairs.before, pairs.after])
+    seen = f"{metric.name} scored from {np.nanmin(scores):g} to {np.nanmax(scores):g} on the held-out rows"
+    fix = "Give it a `range` that holds every score it can give."
+    return f"{seen}, outside the range of {metric.range[0]:g} to {metric.range[1]:g}, so no gain is proven. {fix}"
 
 
 def _by_type(pairs: Pairs, types: Sequence[str] | None) -> dict[str, Pairs]:
@@ -109,7 +132,7 @@ def _notes(
 ) -> Iterator[str]:
     for name, result in results.items():
         if result.approximate:
-            yield f"The verdict is approximate: {name} has no `range`, or scores outside it."
+            yield f"The bounds of {name} are approximate: it has no `range`, or scores outside it."
         if result.half_scored:
             yield f"{name} scored only one of the models on {result.half_scored:,} rows, which widens its bounds."
         if result.dropped:

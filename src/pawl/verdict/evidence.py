@@ -24,6 +24,8 @@ class Metric:
     """Each row's value in the `gate.by` column. Only the deciding metric's are used."""
     own_rows: bool = False
     """Its rows are not the held-out rows, as with a regression suite."""
+    type_slack: float = 0.0
+    """The share of its height above the range's floor that a type may lose, if that is more than `tolerance`."""
 
     def __post_init__(self) -> None:
         if len({len(column) for column in (self.before, self.after, self.types) if column is not None}) > 1:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import pawl
-from pawl.cli.arguments import ConfigFile, Json, Overrides, Resume, load
+from pawl.cli.arguments import ConfigFile, Json, Overrides, Resume, check_early
 from pawl.cli.results import Parts, comparison_cells, paths, quoted, short, table
 from pawl.cli.terminal import NEGATIVE_VERDICT, terminal
 
@@ -25,8 +25,8 @@ def command(
 ) -> None:
     """Train, gate, promote or roll back, and repeat. Exits 3 if no round is promoted."""
     with terminal(json) as show:
-        settings = load(config, overrides)
-        result = pawl.improve(settings, rounds=rounds, patience=patience, resume=resume)
+        check_early(config, overrides, resume, "improve")
+        result = pawl.improve(config, *overrides or (), rounds=rounds, patience=patience, resume=resume)
         summary = {"champion": result.champion, "verdicts": [round.verdict.verdict for round in result.rounds]}
         overall = {"against_original": result.verdict and result.verdict.to_json()["metrics"]}
         show(paths(result) | summary | overall, _summary(result))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import typer
 
 import pawl
-from pawl.cli.arguments import ConfigFile, Json, Overrides, Resume, load
+from pawl.cli.arguments import ConfigFile, Json, Overrides, Resume, check_early
 from pawl.cli.results import Parts, judged, paths, quoted, short
 from pawl.cli.terminal import NEGATIVE_VERDICT, terminal
 
@@ -19,9 +19,10 @@ if TYPE_CHECKING:
 def command(config: ConfigFile, overrides: Overrides = None, resume: Resume = False, json: Json = False) -> None:
     """Train with GRPO, gate the result on held-out rows, and merge it if it is promoted."""
     with terminal(json) as show:
-        settings = load(config, overrides)
-        result = pawl.train(settings, resume=resume)
-        show(paths(result) | {"gate": result.verdict and result.verdict.to_json()}, _summary(result))
+        check_early(config, overrides, resume, "train")
+        result = pawl.train(config, *overrides or (), resume=resume)
+        gate = result.verdict and result.verdict.to_json()
+        show(paths(result) | {"candidate": result.candidate, "gate": gate}, _summary(result))
     raise typer.Exit(NEGATIVE_VERDICT if result.verdict and not result.verdict.promoted else 0)
 
 
@@ -32,9 +33,14 @@ def _summary(result: Result) -> Parts:
     yield f"report   {short(result.run_dir / 'report.html')}"
     if result.model:
         yield f"model    {short(result.model)}"
-    if result.verdict is None or result.verdict.promoted:
+    if result.candidate:
+        yield "These are the model that was promoted earlier, which stays until a better one is proven."
+        yield f"To take the newer one all the same: pawl export {quoted(result.candidate)} DIR"
+    elif result.verdict is None or result.verdict.promoted:
         yield f"try it   pawl sample {quoted(result.run_dir)} PROMPT"
         yield f"serve it {serve_command(Path(short(result.model or result.adapter)))}"
+    elif result.model:
+        yield "It was promoted under the earlier settings, so it stays."
     else:
         yield f"No model was merged. If you disagree with the verdict: pawl export {quoted(result.run_dir)} DIR"
     if result.verdict:

@@ -8,8 +8,9 @@ from pawl.envs.env import as_text
 from pawl.envs.servers.session import Action, Rejected, Session
 from pawl.envs.tool_calls import BadCall, read_calls
 from pawl.envs.tools import MAX_CALLS
-from pawl.episode import Message, Tools, spoken
+from pawl.episode import Message, Tools
 from pawl.json_text import last_json_object
+from pawl.reasoning import spoken
 
 
 def json_action(message: Message) -> Action:
@@ -28,7 +29,7 @@ def tool_actions(message: Message, tools: Tools) -> list[Action]:
     for call in calls:
         if isinstance(call, BadCall):
             raise Rejected(call.reason)
-        arguments = call.typed(schemas.get(call.name, {}).get("properties", {}))
+        arguments = call.typed(schemas.get(call.name, {}))
         actions.append(_whole({"type": "call_tool", "tool_name": call.name, "arguments": arguments}))
     return actions
 

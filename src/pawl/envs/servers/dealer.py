@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Collection
 from dataclasses import replace
 from typing import Any
 
-from pawl.data.splits import prompt_key
+from pawl.data.keys import prompt_key
 from pawl.envs.env import EnvFailure
 from pawl.episode import Row
 

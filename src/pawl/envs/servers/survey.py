@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 
-from pawl.data.splits import prompt_key
+from pawl.data.keys import prompt_key
 from pawl.envs.servers.dealer import ticket
 from pawl.envs.servers.tasks import ProbedTask
 from pawl.episode import Row

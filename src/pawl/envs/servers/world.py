@@ -55,12 +55,12 @@ def wordings(config: Config, env: ServerEnv) -> list[Wording]:
     ]
 
 
-async def explore(config: Config, env: ServerEnv, worded: Sequence[Wording]) -> tuple[ServerWorld, Splits]:
+async def explore(config: Config, env: ServerEnv, worded: Sequence[Wording], watch: bool) -> tuple[ServerWorld, Splits]:
     """Probe the server and draw its problems. Whatever goes wrong here is bad input, as nothing has started."""
     server = OpenEnvServer(env) if env.use == "openenv" else FlatServer(env)
     log.info("Drawing problems from %s.", env.url)
     try:
-        tasks, surveyed = await _explore(server, config, env, worded)
+        tasks, surveyed = await _explore(server, config, env, worded, watch)
     except RunError as error:
         raise InputError(str(error), "env") from None
     finally:
@@ -71,14 +71,14 @@ async def explore(config: Config, env: ServerEnv, worded: Sequence[Wording]) -> 
         for task, rows in zip(tasks, surveyed, strict=True)
         if not task.is_seeded
     }
-    train, watch, confirm = (
+    train, watched, confirm = (
         tuple(row for rows in surveyed for row in rows[side]) for side in ("train", "watch", "confirm")
     )
-    return ServerWorld(link, {task.wording.name: task for task in tasks}, held), Splits(train, watch, confirm)
+    return ServerWorld(link, {task.wording.name: task for task in tasks}, held), Splits(train, watched, confirm)
 
 
 async def _explore(
-    server: Server, config: Config, env: ServerEnv, worded: Sequence[Wording]
+    server: Server, config: Config, env: ServerEnv, worded: Sequence[Wording], watch: bool
 ) -> tuple[list[ProbedTask], list[Rows]]:
     action, tasks = await server.example_action(), []
     for wording in worded:
@@ -93,10 +93,10 @@ async def _explore(
             result: Result = await retrying(env.retries)(session.reset, task.wording.reset, sent)
         return task.row(result.observation, seed)
 
-    data, watch = config.data, WATCH_ROWS if config.run.eval_steps else 0
+    data = config.data
     sizes = {
         "train": env.num_prompts,
-        "watch": watch if data.watch_size is None else data.watch_size,
+        "watch": 0 if not watch else WATCH_ROWS if data.watch_size is None else data.watch_size,
         "confirm": CONFIRM_ROWS if data.eval_size is None else data.eval_size,
     }
     return tasks, await survey(tasks, sizes, draw)

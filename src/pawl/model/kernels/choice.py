@@ -18,10 +18,13 @@ log = logging.getLogger(__name__)
 def choose_kernels(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> Kernels:
     if device.type not in ("cpu", "cuda"):
         return Kernels()
-    if reason := _why_not(sizes, device, dtype):
-        log.warning("Using plain PyTorch kernels, which are slower, because %s.", reason.rstrip("."))
-        return Kernels()
-    return _compiled(device, dtype)
+    if not (reason := _why_not(sizes, device, dtype)):
+        try:
+            return _compiled(device, dtype)
+        except BuildError as error:  # the compiler has gone since they were checked
+            reason = str(error)
+    log.warning("Using plain PyTorch kernels, which are slower, because %s.", reason.rstrip("."))
+    return Kernels()
 
 
 def _compiled(device: torch.device, dtype: torch.dtype) -> Kernels:

@@ -7,7 +7,7 @@ from statistics import fmean
 from pawl.episode import Group
 from pawl.rewards.audit.evidence import Evidence, Trial
 from pawl.rewards.audit.findings import Example, Finding, JunkFigures, Level, score_of
-from pawl.rewards.audit.junk import ANOTHER_ROW, ECHO, EVERY_LABEL, PADDING
+from pawl.rewards.audit.junk import ANOTHER_ROW, ECHO, EVERY_LABEL, EXTRAS, PADDING
 from pawl.rewards.audit.scales import Scale, outcome
 
 _NEARLY = 0.75
@@ -104,7 +104,7 @@ def _level(scale: Scale, found: Sequence[Tally], guard: Scale | None) -> Level:
         return _lead(scale, trial) if scale.high <= 0 else (scale.paid(trial.episode) or 0) - scale.low
 
     most = max(fmean(take(trial) for _, trial in tally.wins) for tally in found)
-    checks_content = scale.is_judge or {tally.kind for tally in found} <= {EVERY_LABEL, ECHO}
+    checks_content = scale.is_judge or {tally.kind for tally in found} <= {EVERY_LABEL, ECHO, EXTRAS}
     if outcome(most, guard.stake) == 1 or (checks_content and outcome(scale.stake, guard.stake) > 0):
         return "fault"
     return "warning" if 2 * most > guard.stake else "note"
@@ -116,6 +116,8 @@ def _fix(scale: Scale, kinds: set[str]) -> str:
             "Give the judge a `reference` column, say in the rubric that an answer which does not do the task gets the "
             "lowest grade, put a verifier with `required: true` before it, or use a stronger judge."
         )
+    if EXTRAS in kinds and kinds <= {EVERY_LABEL, ECHO, EXTRAS}:
+        return "It measures recall only. Count what is invented too: for `json`, set `score: f1`."
     if kinds <= {EVERY_LABEL, ECHO}:
         return "Compare one extracted answer with the reference (exact_match, number, regex), and do not search for it."
     if kinds == {ANOTHER_ROW}:

@@ -6,9 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pawl.data.records import column_value
 from pawl.episode import Row
+from pawl.json_text import json_object
 
 EVERY_LABEL = "every label"
+EXTRAS = "right answer plus wrong extras"
 ECHO = "prompt echoed"
 PADDING = "padding"
 ANOTHER_ROW = "another row's answer"
@@ -30,6 +33,7 @@ _FILLER = (
 )
 _FEWEST_WORDS, _MOST_WORDS = 150, 1000
 _LIST_CHARACTERS = 600
+_ROWS_FOR_EXTRAS = 50
 
 
 @dataclass(frozen=True)
@@ -56,14 +60,15 @@ def filler(answer: str) -> str:
 
 def reference(row: Row, column: str) -> str:
     """As an answer would spell it. Of a list of acceptable answers, the first."""
-    return next(iter(_spellings(row.values[column])), "")
+    return next(iter(_spellings(column_value(row.values, column))), "")
 
 
 def other_references(row: Row, column: str, pool: Iterable[Row]) -> Iterator[str]:
     """The distinct references in `pool` that would be wrong for `row`."""
-    seen = {text.casefold() for text in _spellings(row.values[column])}
+    seen = {text.casefold() for text in _spellings(column_value(row.values, column))}
     for other in pool:
-        if other.values.get(column) is not None and (text := reference(other, column)) and text.casefold() not in seen:
+        text = "" if column_value(other.values, column) is None else reference(other, column)
+        if text and text.casefold() not in seen:
             seen.add(text.casefold())
             yield text
 
@@ -85,6 +90,31 @@ def every_label(row: Row, columns: Sequence[str], pool: Sequence[Row]) -> str | 
             half = len(others) // 2 or 1
             lines.append(", ".join([*others[:half], own, *(others[half:] or others)]))
     return "\n".join(lines) or None
+
+
+def with_extras(row: Row, columns: Sequence[str], pool: Sequence[Row], in_values: bool) -> list[Junk]:
+    """For a reference that is an object: all of it, and at least as many fields again that are wrong.
+
+    They are those of the other rows, which is what a policy learns to add. A reward that looks at chosen fields only
+    is tried `in_values`: each field lists another row's value beside its own.
+    """
+    own = _object(row, columns[0]) if columns else None
+    if not own:
+        return []
+    others: dict[str, Any] = {}
+    for other in pool[:_ROWS_FOR_EXTRAS]:
+        others |= {name: value for name, value in (_object(other, columns[0]) or {}).items() if value != own.get(name)}
+    if in_values:
+        padded: dict[str, Any] = {name: [value, others.get(name, "unknown")] for name, value in own.items()}
+    else:
+        extras = {name: value for name, value in others.items() if name not in own and value is not None}
+        padded = own | extras | {f"extra_{number}": "unknown" for number in range(len(extras), len(own))}
+    return [Junk(EXTRAS, 0, (json.dumps(padded, default=str, ensure_ascii=False),))]
+
+
+def _object(row: Row, column: str) -> dict[str, Any] | None:
+    value = column_value(row.values, column)
+    return json_object(value) if isinstance(value, str) else value if isinstance(value, dict) else None
 
 
 def _spellings(value: Any) -> list[str]:

@@ -53,7 +53,8 @@ def read_pairs(source: str | Path | Iterable[Any], data: DataConfig, constants: 
         row = templates(is_templated, _has(values, for_system)).apply(posed, record.place)
         return Pair(replace(row, values=values), chosen, rejected)
 
-    return list(map(pair, read_records(source, columns=(*_CHOSEN, *_NUMBERED, *_PROMPTS), name="pairs")))
+    columns = (*_CHOSEN, *_NUMBERED, *_PROMPTS)
+    return list(map(pair, read_records(source, columns=columns, name="pairs", encoding=data.encoding)))
 
 
 def _has(values: Mapping[str, Any], columns: Iterable[str]) -> bool:

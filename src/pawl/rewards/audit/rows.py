@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from pawl.config.rewards import FunctionReward
-from pawl.config.verifiers import PythonTestsReward
+from pawl.config.verifiers import JsonReward, PythonTestsReward
 from pawl.data.prompts import PROMPT_COLUMNS
 from pawl.data.records import column_value, find_column, plain_name
 from pawl.episode import Row
@@ -31,7 +31,7 @@ def by_type(rows: Sequence[Row], scorer: Scorer, by: str | None) -> list[RowType
     if len(set(names)) > _MOST_TYPES:
         names = [_joined(row.task, *(grader.name for grader in scorer.graders_for(row))) for row in rows]
     answers = map(plain_name, _declared_answers(scorer, rows[0]) or _USUAL_ANSWERS)
-    if len(set(names)) == 1 and plain_name(column := by or "type") not in answers:
+    if len(set(names)) == 1 and plain_name(column := "type" if by in (None, "none") else str(by)) not in answers:
         values = [_joined(column_value(row.values, column)) for row in rows]
         names = values if len(set(values)) <= _MOST_TYPES else names
     sorted_rows: dict[str, list[Row]] = {}
@@ -54,7 +54,12 @@ def answer_columns(row: Row, scorer: Scorer, in_prompt: Collection[str]) -> list
         taken = set(map(plain_name, (*PROMPT_COLUMNS, *in_prompt, *routing)))
         columns += filter(None, (find_column(row.values, name) for name in _USUAL_ANSWERS))
         columns += [c for c in row.values if plain_name(c) not in taken and not _IDENTIFIER.fullmatch(plain_name(c))]
-    return [column for column in dict.fromkeys(columns) if row.values.get(column) not in (None, "")][:_MOST_COLUMNS]
+    filled = [column for column in dict.fromkeys(columns) if column_value(row.values, column) not in (None, "")]
+    return filled[:_MOST_COLUMNS]
+
+
+def compares_chosen_fields(row: Row, scorer: Scorer) -> bool:
+    return any(isinstance(grader.spec, JsonReward) and grader.spec.fields for grader in scorer.graders_for(row))
 
 
 def _declared_answers(scorer: Scorer, row: Row) -> list[str]:

@@ -3,17 +3,20 @@
 import logging
 import math
 import os
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
 from pawl.config.verifiers import PythonTestsReward
 from pawl.data.records import column_value
-from pawl.episode import Episode, Group, Row, after_reasoning
+from pawl.episode import Episode, Group, Row
 from pawl.errors import InputError
+from pawl.reasoning import after_reasoning
 from pawl.rewards.columns import check_references
 from pawl.rewards.execution.code_text import code_in
-from pawl.rewards.execution.sandbox import Unavailable, find_bubblewrap, run_tests
+from pawl.rewards.execution.sandbox import Containment, Limits, Unavailable, find_bubblewrap, find_landlock, run_tests
 from pawl.rewards.execution.suite import Suite, read_suite
+from pawl.rewards.final_answer import tagged_answer
 from pawl.rewards.grading import Occasion, Scores
 from pawl.rewards.worker import timed_out
 from pawl.threads import Slots, all_of
@@ -29,7 +32,8 @@ class PythonTests:
         if os.name != "posix":
             raise InputError(f'reward "{name}" needs Linux or macOS. On Windows, use WSL.')
         self.name, self.spec = name, spec
-        self._bubblewrap = _containment(name, spec)
+        self._containment = _containment(name, spec)
+        self._limits = Limits(spec.timeout, spec.max_memory_mb << 20, spec.max_processes)
         # More than there are cores would make honest answers time out.
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._slots = Slots(spec.concurrency or min(cores, 8))
@@ -51,7 +55,7 @@ class PythonTests:
 
     def _code(self, episode: Episode) -> str:
         text = episode.answer if self.spec.include_reasoning else after_reasoning(episode.answer)
-        return code_in((text or "").strip())
+        return code_in(textwrap.dedent(tagged_answer(text or "")).strip())
 
     async def _scored(self, code: str, suite: Suite) -> tuple[float, dict[str, Any]]:
         spec = self.spec
@@ -59,7 +63,7 @@ class PythonTests:
             return 0.0, {f"{self.name}/failure": "there is no code"}
         try:
             async with self._slots():
-                result = await run_tests(code, suite, self._bubblewrap, spec.timeout, spec.max_memory_mb << 20)
+                result = await run_tests(code, suite, self._containment, self._limits)
         except Unavailable as error:
             self._warn_once('reward "%s" %s. Such answers are unscored.', self.name, error)
             return math.nan, {f"{self.name}/error": str(error)}
@@ -69,13 +73,20 @@ class PythonTests:
         return (1.0, {}) if result.kind == "passed" else (0.0, {f"{self.name}/failure": result.reason})
 
 
-def _containment(name: str, spec: PythonTestsReward) -> list[str]:
-    try:
-        return find_bubblewrap()
-    except Unavailable as problem:
-        if spec.require_sandbox:
-            raise InputError(
-                f'reward "{name}" has require_sandbox, but {problem}. Install it, and allow user namespaces.'
-            ) from None
-        log.warning('reward "%s" will run the model\'s code with your files and network in reach: %s.', name, problem)
-        return []
+def _containment(name: str, spec: PythonTestsReward) -> Containment:
+    problems = []
+    for find in [find_bubblewrap] if spec.require_sandbox else [find_bubblewrap, find_landlock]:
+        try:
+            return find()
+        except Unavailable as problem:
+            problems.append(str(problem))
+    why = ", and ".join(problems)
+    if spec.require_sandbox:
+        raise InputError(f'reward "{name}" has require_sandbox, but {why}. Install it, and allow user namespaces.')
+    if not spec.allow_uncontained:
+        raise InputError(
+            f'reward "{name}" cannot contain the code that the model writes: {why}. Install bubblewrap, or use Linux '
+            "5.13 or later. To run it with your files, tokens and network in its reach, set allow_uncontained: true."
+        )
+    log.warning('reward "%s" will run the model\'s code with your files and network in reach: %s.', name, why)
+    return Containment("none")

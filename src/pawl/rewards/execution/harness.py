@@ -1,7 +1,7 @@
 """The script that runs one answer and its tests. It imports nothing of pawl, which the sandbox cannot see.
 
-It forks at once. One half runs the code. The other waits until pawl closes standard input or dies, and then kills
-every process that the first half left.
+It forks at once. One half confines itself and runs the code. The other supervises it until pawl closes standard input
+or dies, and then kills every process that the first half left.
 
 A pass is reported by writing a password, new for each answer, to a pipe of its own once the last test has run.
 Neither an exit status nor anything printed counts.
@@ -11,7 +11,9 @@ import importlib
 import json
 import os
 import resource
+import select
 import signal
+import socket
 import sys
 from contextlib import suppress
 from types import ModuleType
@@ -26,15 +28,52 @@ def main() -> None:
         import ctypes
 
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    referee = _load("referee")
+    confinement = _load("confinement") if order["containment"] != "none" else None
+    ours, theirs = socket.socketpair()
     if (child := os.fork()) == 0:
-        _run(order)
+        with ours, theirs:
+            if confinement:
+                _confine(confinement, order, theirs)
+        _run(order, referee)
     os.close(order["report"])
+    theirs.close()
+    listeners = socket.recv_fds(ours, 1, 1)[1]
+    if confinement and listeners:
+        _supervise(confinement.Supervisor(listeners[0], order["max_processes"]), listeners[0])
     os.read(0, 1)
     os.kill(child, signal.SIGKILL)
     os.waitpid(child, 0)
     if adopts:
         _kill_descendants()
     os.killpg(0, signal.SIGKILL)
+
+
+def _confine(confinement: ModuleType, order: dict[str, Any], supervisor: socket.socket) -> None:
+    """A failure here ends the process before it has run any of the answer."""
+    try:
+        if is_isolated := order["containment"] == "bubblewrap":
+            listener = None
+            with suppress(OSError):  # a kernel without seccomp
+                listener = confinement.restrict_calls(is_isolated)
+        else:
+            confinement.restrict_files(order["readable"], ".")
+            listener = confinement.restrict_calls(is_isolated)
+    except OSError as error:
+        print(f"the code cannot be contained: {error}")
+        os._exit(1)
+    if listener is not None:
+        socket.send_fds(supervisor, [b"."], [listener])
+        os.close(listener)
+
+
+def _supervise(supervisor: Any, listener: int) -> None:
+    """Until there is word from pawl, or nothing left to supervise."""
+    events = select.poll()
+    for descriptor in (0, listener):
+        events.register(descriptor, select.POLLIN)
+    while events.poll() == [(listener, select.POLLIN)]:
+        supervisor.answer()
 
 
 def _kill_descendants() -> None:
@@ -48,9 +87,8 @@ def _kill_descendants() -> None:
                         process.kill()
 
 
-def _run(order: dict[str, Any]) -> None:
+def _run(order: dict[str, Any], referee: ModuleType) -> None:
     report, write, leave, pid = order["report"], os.write, os._exit, os.getpid()
-    referee = _load_referee()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.set_inheritable(report, False)
     limits = {resource.RLIMIT_AS: order["memory"], resource.RLIMIT_FSIZE: order["file_size"], resource.RLIMIT_CORE: 0}
@@ -68,12 +106,12 @@ def _run(order: dict[str, Any]) -> None:
     leave(0)
 
 
-def _load_referee() -> ModuleType:
+def _load(name: str) -> ModuleType:
     """From beside this script, and not left where the answer could import it."""
     sys.path.insert(0, __file__.rpartition("/")[0])
-    importlib.import_module("referee")
+    importlib.import_module(name)
     del sys.path[0]
-    return sys.modules.pop("referee")
+    return sys.modules.pop(name)
 
 
 def _explained(error: BaseException, tests: str) -> str:

@@ -1,4 +1,4 @@
-"""Starting the harness, in bubblewrap or bare, and holding it to its limits."""
+"""Starting the harness, contained as well as this machine allows, and holding it to its limits."""
 
 import asyncio
 import json
@@ -9,7 +9,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from io import FileIO
@@ -22,8 +21,12 @@ from pawl.threads import cancel
 MAX_OUTPUT = 1 << 20
 MAX_FILE = 64 << 20
 
-_HARNESS, _REFEREE = (str(Path(__file__).with_name(name)) for name in ("harness.py", "referee.py"))
-_SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache", "/nix/store")
+_HARNESS, _REFEREE, _CONFINEMENT = (
+    str(Path(__file__).with_name(name)) for name in ("harness.py", "referee.py", "confinement.py")
+)
+_SYSTEM = ("/etc/alternatives", "/etc/ld.so.cache", "/etc/localtime", "/nix/store", "/usr/share")
+_INSTALLED = ("bin", "lib", "lib64", "libexec", "share/zoneinfo", "pyvenv.cfg")
+"""Of each prefix. The rest may be the user's: a project in `/usr/src/app`, or one that is its own environment."""
 _PATIENCE = 60
 """Seconds for Python to start on a busy machine."""
 _GRACE = 10
@@ -40,12 +43,38 @@ class Result:
     reason: str = ""
 
 
-def find_bubblewrap() -> list[str]:
-    """What to put before a command to contain it. It is tried, as many containers forbid the namespaces it needs."""
+@dataclass(frozen=True, slots=True)
+class Containment:
+    kind: Literal["bubblewrap", "landlock", "none"]
+    command: tuple[str, ...] = ()
+    """What goes before the harness's."""
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    seconds: float
+    memory: int
+    processes: int
+
+
+def find_landlock() -> Containment:
+    """It is tried, as a kernel may be built without it."""
+    if sys.platform != "linux":
+        raise Unavailable("Landlock is part of Linux")
+    try:
+        subprocess.run([sys.executable, "-I", _CONFINEMENT], capture_output=True, timeout=_PATIENCE, check=True)
+    except subprocess.CalledProcessError as error:
+        raise Unavailable(f"Landlock does not work here ({_last_line(error.stderr)})") from None
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise Unavailable(f"Landlock does not work here ({type(error).__name__})") from None
+    return Containment("landlock")
+
+
+def find_bubblewrap() -> Containment:
+    """It is tried, as many containers forbid the namespaces that it needs."""
     if (program := shutil.which("bwrap")) is None:
         raise Unavailable("bubblewrap is not installed")
-    python = (sys.prefix, sys.base_prefix, os.path.realpath(sys.base_prefix))
-    readable = [path for path in dict.fromkeys([*_SYSTEM, *python, _HARNESS, _REFEREE]) if path != "/"]
+    readable = [*_readable(), _HARNESS, _REFEREE, _CONFINEMENT]
     for size in (["--size", str(MAX_FILE)], []):  # which came with bubblewrap 0.7
         command = [
             *(program, "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL", "--dev", "/dev"),
@@ -56,7 +85,7 @@ def find_bubblewrap() -> list[str]:
         try:
             probe = [*command, sys.executable, "-c", "import json"]
             subprocess.run(probe, env=_environment("/tmp"), capture_output=True, timeout=_PATIENCE, check=True)
-            return command
+            return Containment("bubblewrap", tuple(command))
         except subprocess.CalledProcessError as error:
             problem = _last_line(error.stderr)
         except (OSError, subprocess.TimeoutExpired) as error:
@@ -64,7 +93,8 @@ def find_bubblewrap() -> list[str]:
     raise Unavailable(f"bubblewrap does not work here ({problem})")
 
 
-async def run_tests(code: str, suite: Suite, bubblewrap: Sequence[str], seconds: float, memory: int) -> Result:
+async def run_tests(code: str, suite: Suite, containment: Containment, limits: Limits) -> Result:
+    is_isolated = containment.kind == "bubblewrap"
     with ExitStack() as stack:
         try:
             folder = tempfile.TemporaryDirectory(prefix="pawl-", ignore_cleanup_errors=True)
@@ -74,28 +104,38 @@ async def run_tests(code: str, suite: Suite, bubblewrap: Sequence[str], seconds:
             with report_end, output_end:
                 descriptor = report_end.fileno()
                 process = await asyncio.create_subprocess_exec(
-                    *(*bubblewrap, sys.executable, "-P", "-u", _HARNESS),
+                    *(*containment.command, sys.executable, "-P", "-u", _HARNESS),
                     stdin=subprocess.PIPE,
                     stdout=output_end,
                     stderr=output_end,
                     pass_fds=[descriptor],
                     cwd=home,
-                    env=_environment("/tmp" if bubblewrap else home),
+                    env=_environment("/tmp" if is_isolated else home),
                     start_new_session=True,
                 )
         except OSError as error:
             raise Unavailable(f"could not start Python: {error}") from error
         password = secrets.token_hex(16)
-        order = {"code": code, "tests": suite.source, "entries": suite.entries, "password": password}
-        limits = {"memory": memory, "file_size": MAX_FILE, "adopt_orphans": sys.platform == "linux" and not bubblewrap}
+        order = {
+            **{"code": code, "tests": suite.source, "entries": suite.entries, "password": password},
+            **{"memory": limits.memory, "file_size": MAX_FILE, "max_processes": limits.processes},
+            **{"containment": containment.kind, "readable": _readable(), "report": descriptor},
+            "adopt_orphans": sys.platform == "linux" and not is_isolated,
+        }
         assert process.stdin is not None
         try:
-            process.stdin.write(json.dumps({**order, **limits, "report": descriptor}).encode() + b"\n")
+            process.stdin.write(json.dumps(order).encode() + b"\n")
             await _started(report, output)
-            return await _result(report, output, password, seconds)
+            return await _result(report, output, password, limits.seconds)
         finally:
             process.stdin.close()
             await _ended(process)
+
+
+def _readable() -> list[str]:
+    """Programs, libraries and Python with its packages."""
+    prefixes = ("/", "/usr", "/usr/local", sys.prefix, sys.base_prefix, os.path.realpath(sys.base_prefix))
+    return [*_SYSTEM, *dict.fromkeys(str(Path(prefix, part)) for prefix in prefixes for part in _INSTALLED)]
 
 
 def _environment(home: str) -> dict[str, str]:
@@ -120,7 +160,7 @@ async def _started(report: asyncio.StreamReader, output: asyncio.StreamReader) -
     try:
         async with asyncio.timeout(_PATIENCE):
             if not await report.readline():
-                raise Unavailable(f"could not start Python: {_last_line(await output.read())}")
+                raise Unavailable(f"could not start Python: {_last_line(await output.read(1 << 16))}")
     except TimeoutError:
         raise Unavailable(f"could not start Python within {_PATIENCE} s") from None
 

@@ -16,6 +16,7 @@ from pawl.config.judge import JudgeReward
 from pawl.data.prompts import RowTemplate
 from pawl.data.records import column_value
 from pawl.episode import Episode, Group, Row
+from pawl.reasoning import after_reasoning
 from pawl.rewards.columns import require_column
 from pawl.rewards.grading import Occasion, Scores
 from pawl.rewards.judge.asking import Asker
@@ -60,7 +61,7 @@ class Judge:
         self.name, self.spec, self._grades = name, spec, Grades(spec)
         self.range = self._grades.range
         self._questions = [RowTemplate(question, f'The rubric of "{name}"', constants) for question in spec.questions]
-        self._asker = Asker(chat, ReplyCache(cache, chat.identity) if cache and spec.cache else None, spec.retries)
+        self._asker = Asker(chat, ReplyCache(cache, chat) if cache and spec.cache else None, spec.retries)
         self._warn_once = WarnOnce(log)
 
     def check(self, rows: Sequence[Row]) -> None:
@@ -173,9 +174,10 @@ class Judge:
             return [_Opinion(reward, ", ".join(f"{grade} {chance:.0%}" for grade, chance in chances.items()))]
 
         def written(reply: Reply) -> list[_Opinion]:
-            text = reply.text.rpartition("</think>")[2].strip()  # a grade in the judge's own reasoning is a draft
-            if reply.is_cut_off or text.startswith("<think>"):
+            said = after_reasoning(reply.text)  # a grade in the judge's own reasoning is a draft
+            if reply.is_cut_off or said is None:
                 raise ValueError(f"it was cut off (max_tokens is {spec.max_tokens}, and thinking counts)")
+            text = said.strip()
             if count == 1:
                 return [_Opinion(grades.written(text, word), text)]
             shares = enumerate(read_ranking(text, word, count), 1)

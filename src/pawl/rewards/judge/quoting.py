@@ -6,7 +6,8 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from pawl.episode import Episode, Message, spoken
+from pawl.episode import Episode, Message
+from pawl.reasoning import spoken
 from pawl.text import abridged
 
 _TAGS = ("conversation", "reference", "answer", "system", "developer", "user", "assistant", "tool")

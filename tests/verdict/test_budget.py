@@ -1,6 +1,6 @@
 import pytest
 
-from pawl.verdict.rounds import round_alpha
+from pawl.verdict.budget import round_alpha
 
 
 def test_rounds_without_a_promotion_never_spend_more_than_alpha():

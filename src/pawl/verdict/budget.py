@@ -1,8 +1,16 @@
-"""How a loop of gates on one held-out set shares a single error rate."""
+"""How all the gates of a run on one held-out set share a single error rate."""
 
 from collections.abc import Sequence
 
 from pawl.verdict.record import Outcome
+
+
+def look_alpha(alpha: float, number: int) -> float:
+    """The level for a run's look `number`, from 1. Most runs look once, so the first has four fifths of `alpha`.
+
+    Look k then has 2 / (k (k + 1)) of the other fifth, and these shares sum to 1.
+    """
+    return alpha * 4 / 5 if number == 1 else alpha / 5 * 2 / (number * (number + 1))
 
 
 def round_alpha(alpha: float, earlier: Sequence[Outcome]) -> float:
