@@ -6,8 +6,9 @@ import pytest
 
 from pawl import threads
 from pawl.errors import InputError
+from pawl.rewards.final_answer import final_expression
 from pawl.rewards.grading import Occasion
-from pawl.rewards.symbolic import is_equal, reference_expression
+from pawl.rewards.symbolic import is_equal, read_reference
 from tests.rewards.scoring import group, row, scorer
 
 
@@ -37,11 +38,18 @@ from tests.rewards.scoring import group, row, scorer
         ("The answer to 3 + 4 is 7, and 7 * 2 is 14.\n#### 14", ["14", "It is 14"], ["7"]),
         (r"We halve $x$ to get $\boxed{\frac{\pi}{2}}$.", [r"\pi/2"], [r"\pi", "x"]),
         (5, [r"\boxed{5}", "x = 5"], [r"\boxed{4} or \boxed{5}", "4, 5, 6"]),
+        (7, [r"I got \boxed{5}. That is wrong: \boxed{7}", "#### 7\nFor all 3.", "<answer>7</answer> 3"], ["7 + x"]),
+        (2, ["<answer>\n2\n</answer>"], ["<answer>\n2\\sqrt{3}\n</answer>", r"It is 2\sqrt{3} in all.", "It is 2xy."]),
+        (70000, [r"\boxed{70\,000}", "70 000", r"\boxed{70,\! 000}"], ["70", "0"]),
+        ("1.6e-19", [r"1.6 \times 10^{-19}"], ["0", "3.2e-19", "1.6"]),
+        (r"\frac{ab}{c} + xy", [r"\boxed{yx + ba/c}"], ["xy"]),
+        ("1, -2", [r"$\boxed{-2} \quad \text{and} \quad \boxed{1}$"], ["1"]),
+        (r"\begin{pmatrix} 1 & 2 \\ 3 & 4 \end{pmatrix}", [r"It is $\begin{pmatrix}1&2\\3&4\end{pmatrix}$."], ["4"]),
     ],
 )
 def test_equal_expressions_match_however_they_are_written(reference, right, wrong):
-    parsed = reference_expression(reference)
-    assert [answer for answer in right + wrong if is_equal(answer, parsed)] == right
+    parsed = read_reference(reference)
+    assert [answer for answer in right + wrong if is_equal(final_expression(answer), parsed)] == right
 
 
 def test_an_answer_that_would_never_be_evaluated_scores_0_in_time_and_the_rest_are_scored_on_any_thread():

@@ -1,6 +1,10 @@
 """Finding the mathematical expressions in prose, each of them whole."""
 
 import re
+from typing import Any
+
+MAX_CHARACTERS = 3000
+"""Only the end of a longer text is read, which bounds the time that any text takes."""
 
 _DELIMITED = re.compile(
     r"""\$\$(.{1,2000}?)\$\$ | \\\[(.{1,2000}?)\\\] | \\\(([^\n]{1,2000}?)\\\)
@@ -14,7 +18,7 @@ _FUNCTIONS = "sqrt|sin|cos|tan|log|exp|ln|pi|inf|mod"
 _TOKEN = re.compile(
     rf"""(?P<latex>\\(?:text|math|mbox|operatorname|begin|end)[a-z]*\s*\{{[^{{}}]*\}} | \\[A-Za-z]+ | \\.)
       | (?P<function>(?<![A-Za-z])(?:{_FUNCTIONS})(?![A-Za-z]))
-      | (?P<number>\d[\d.,]*(?:[eE][-+]?\d+) | \d(?!(?i:{_UNITS})\b)[A-Za-z]{{2,3}}(?![A-Za-z]))
+      | (?P<number>\d[eE][-+]?\d+ | \d(?!(?i:{_UNITS})\b)[A-Za-z]{{2,3}}(?![A-Za-z]))
       | (?P<word>
             /?(?:[^\W\d_²³¹⁰-⁹]{{2}} | [A-Z]\d+[A-Z] | [^\W\d_\x00-\u2e7f] | (?<!\w)[aAI](?=[ '\u2019][a-z]))
             (?:[^\W\d] | (?<![\u2e80-\uffff])\d(?=\d*[A-Za-z]) | (?<=[A-Z]{{2}})-?\d+ | ['\u2019][a-z] | [-/][A-Za-z])*
@@ -23,14 +27,15 @@ _TOKEN = re.compile(
           | [\u3001\u3002\uff01\uff0c\uff1a\uff1f"`\u2014\u201c\u201d])""",
     re.VERBOSE,
 )
-_REWRITES = [
+_REWRITES: list[tuple[re.Pattern[str], Any]] = [
     (re.compile(pattern, re.IGNORECASE), replacement)
     for pattern, replacement in (
         (r"<<[^<>\n]*>>", ""),  # GSM8K's calculator notes
         (r"(?<![\w)*])(\*{1,3}|__)(?=\S)([^*\n]+?)(?<=\S)\1(?![\w(])", r"\2"),
         (r"[\u2212\u2010-\u2013\uff0d]", "-"),
         (r"(?<=\d)(\\[,!; ]|[\xa0\u2009\u202f])(?=\d{3}(?!\d))", ""),
-        (r"(?<=\d) ?\{, ?\}|,\\!", ","),
+        (r"(?<![\d.,] )(?<![\d.,])[1-9]\d{0,2}(?: \d{3}){1,6}(?![\d/]| \d)", lambda number: number[0].replace(" ", "")),
+        (r"(?<=\d) ?\{, ?\}|,\\! ?", ","),
         (r"\b(minus|negative) +(?=[\d$\\])", "-"),
         (r"(?<=\d) (plus) (?=\d)", "+"),
         (r"(?<=\d) (times|x) (?=\d)", "*"),
@@ -48,7 +53,10 @@ _REWRITES = [
 ]
 _JOINING = re.compile(r",? ?(or|and|to)|(hours?|hrs?|minutes?|feet|foot|ft|pounds?|lbs?|dollars?),?( and)?", re.I)
 """Words between two figures that make them one answer: `3 or 5`, `2 hours 30 minutes`."""
-_OPERATOR = re.compile(r"[*^]|[-+](?=\d)|\s+[*/+^\xd7\xf7]\s|\s*(?:[<>\u2260\u2264\u2265]|!=)\s*[\d-]")
+_OPERATOR_BEFORE = re.compile(r"[\w)}] ?[+*^\xd7\xf7] ?\Z|[\w)}] ?- ?\Z(?<!\w-)|[{_]\Z")
+_OPERATOR_AFTER = re.compile(r"[*^}]|[-+][\w(\\]|\s+[*/+^\xd7\xf7]\s|\s*(?:[<>\u2260\u2264\u2265]|!=)\s*[\d-]")
+_PRICE = re.compile(r"[\d.,]+[^\\]*? [A-Za-z]{2}[^\\]*")
+_NAME = re.compile(r"[A-Z]+|[A-Za-z](\([a-z]\))?")
 _BRACKETS = {"(": ")", "[": "]", "{": "}"}
 
 
@@ -65,6 +73,10 @@ def word_count(text: str) -> int:
 
 def expressions(text: str) -> list[str]:
     """In order. Words and the ends of sentences part them; operators, brackets and the commas of a list do not."""
+    if len(text) > MAX_CHARACTERS:
+        end = text[-MAX_CHARACTERS:]
+        start = re.search(r"\n\n(?=.*\S)", end) or re.search(r" [a-z]{3,} ", end)  # and not inside an expression
+        text = end[start.start() :] if start else ""
     text = plain(text).strip()
     found: list[str] = []
     gap = ""
@@ -78,7 +90,7 @@ def expressions(text: str) -> list[str]:
         else:
             found.append(piece)
             gap = ""
-    return found
+    return [one for one in found if not _NAME.fullmatch(one)] or found  # as in "the largest $n$ is 34"
 
 
 def _pieces(text: str) -> list[tuple[str, bool]]:
@@ -86,40 +98,50 @@ def _pieces(text: str) -> list[tuple[str, bool]]:
     pieces, start, position = [], 0, 0
     while found := _DELIMITED.search(text, position):
         content = found[found.lastindex or 0].strip()
-        if found.lastindex == 6 and word_count(re.sub(r"\b[a-z]{2,3}\b(?! )", "x", content)):  # two prices
+        if found.lastindex == 6 and _PRICE.fullmatch(found[6]):
             position = found.end() - 1
             continue
         before = text[start : found.start()]
         if sign := re.search(r"(?<![\w\n])-\Z", before):
             before, content = before[: sign.start()], f"-{content}"
         pieces += _undelimited(before, is_alone=False)
-        pieces.append((content.replace("&", "").rstrip(" .,") if found.lastindex != 5 else content, True))
+        pieces.append(((content.replace("&", "") if found.lastindex == 4 else content).rstrip(" .,"), True))
         start = position = found.end()
     return pieces + _undelimited(text[start:], is_alone=not pieces)
 
 
 def _undelimited(text: str, is_alone: bool) -> list[tuple[str, bool]]:
-    breaks = [token for token in _TOKEN.finditer(text) if token.lastgroup in ("word", "stop")]
+    breaks = [token for token in _TOKEN.finditer(text) if _is_a_break(token)]
     if is_alone and text and all(token[0] == "." and token.end() == len(text) for token in breaks):
         return [(text.rstrip("."), True)] if text.rstrip(".") else []
-    pieces, start, after_a_word = [], 0, False
+    pieces, start = [], 0
     for token in (*breaks, None):
         run = text[start : token.start() if token else len(text)]
         core = _trimmed(run)
         if re.search(r"\d|\\[A-Za-z]|[A-Za-z] ?[-+*/^=] ?[A-Za-z]", core):
-            # In `price + 2` the word is a variable.
-            pieces.append((f"w {core}" if after_a_word and _OPERATOR.match(run) else core, True))
+            pieces.append((core, True))
         else:
             pieces.append((run, False))
         if token:
             pieces.append((token[0], False))
-            start, after_a_word = token.end(), token.lastgroup == "word"
+            start = token.end()
     return pieces
+
+
+def _is_a_break(token: re.Match[str]) -> bool:
+    """In `price + 2` or `\\frac{ab}{c}` a word is a variable."""
+    if token.lastgroup != "word":
+        return token.lastgroup == "stop"
+    text, start = token.string, token.start()
+    before = _OPERATOR_BEFORE.search(text[max(0, start - 4) : start])
+    is_a_dash = before and "-" in before[0] and len(token[0]) > 2
+    return not ((before and not is_a_dash) or _OPERATOR_AFTER.match(text, token.end()))
 
 
 def _trimmed(run: str) -> str:
     """Less the punctuation of the sentence around it, and a bracket that belongs to that."""
-    run = run.strip(" \t,!|'").removeprefix("=").strip()
+    run = re.sub(r"\A\s*\| |\s\|\s*\Z", "", run)  # a table's borders
+    run = run.strip(" \t,!'").removeprefix("=").strip()
     for opening, closing in _BRACKETS.items():
         if run.endswith(opening):
             run = run[:-1].rstrip(" ,")

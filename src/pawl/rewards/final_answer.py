@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pawl.rewards.expressions import expressions, word_count
+from pawl.rewards.expressions import MAX_CHARACTERS, expressions, word_count
 
 _MARK = re.compile(
     r"""(?P<tag></?(?:final_)?answer>)
@@ -19,9 +19,11 @@ _MARK = re.compile(
 )
 _CLOSING_TAG = re.compile(r"</(?:final_)?answer>", re.IGNORECASE)
 _BRACE = re.compile(r"\\.|[{}]")
-_LINE = re.compile(r"\s*(\$\$.{0,2000}?\$\$|\\\[.{0,2000}?\\\]|[^\n]{0,2000})", re.DOTALL)
+_LINE = re.compile(r"\s*(\$\$.{0,2000}?\$\$|\\\[.{0,2000}?\\\]|[^\n]*)", re.DOTALL)
 _HEADING = re.compile(r"\**(\d+[.)] +\**)?[^\W\d]{2}")
-_BETWEEN_BOXES = re.compile(r"[\s$]*(\\[()][\s$]*)?(,|;|,? ?and|,? ?or|,?\s*\\text\{ *(and|or) *\})[\s$]*(\\\(\s*)?")
+_FILLER = r"(?:[\s$]|\\[()\[\], ]|\\q?quad|\\text\{|\})*+"
+_BETWEEN_BOXES = re.compile(rf"{_FILLER}(?:[,;]{_FILLER}(?:and|or)?|and|or){_FILLER}(?:\w[\w{{}}]{{0,5}} ?= ?)?")
+"""Boxes with no more than this between them are one list."""
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?=[A-Z][a-z ])")
 _WRAPPED = re.compile(r"\*\*(.+)\*\*|\\(?:text|textbf|mathrm)\{([^{}]+)\}", re.DOTALL)
 _MOST_MARKS = 200
@@ -43,14 +45,17 @@ def marked_answer(text: str, is_finished: bool = True) -> str | None:
 
 def tagged_answer(text: str) -> str:
     """What is in the `<answer>` tags that end `text`, or else all of it. Code may hold any other mark."""
-    found = re.search(r"^[ \t]*<answer>((?:(?!<answer>).)*)</answer>\s*\Z", text, re.DOTALL | re.MULTILINE)
-    return found[1] if found else text
+    before, opening, rest = text.rstrip().rpartition("<answer>")
+    is_tagged = opening and rest.endswith("</answer>") and not before.rpartition("\n")[2].strip()
+    return rest.removesuffix("</answer>") if is_tagged else text
 
 
 def final_expression(text: str, is_finished: bool = True) -> str | None:
     """None rather than a part: a mark that holds several expressions has given no answer."""
     if (mark := _last_mark(text, is_finished)) is None:
         found = expressions(text)[-1:] if is_finished else []
+    elif len(mark.content) > MAX_CHARACTERS:
+        found = []
     elif mark.kind == "box":
         found = [mark.content] if mark.content else []
     else:
@@ -114,7 +119,7 @@ def _marks(text: str, is_finished: bool) -> Iterator[Mark]:
 def _box(text: str, start: int) -> tuple[str | None, int]:
     """Its content and its end. None if it never closes."""
     depth = 1
-    for brace in _BRACE.finditer(text, start):
+    for brace in _BRACE.finditer(text, start, start + MAX_CHARACTERS):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if depth == 0:
             return text[start : brace.start()].strip(), brace.end()

@@ -3,7 +3,7 @@
 import re
 from fractions import Fraction
 
-from pawl.rewards.expressions import expressions
+from pawl.rewards.expressions import expressions, plain
 
 _MAX_CHARACTERS = 400
 _DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,3})?"
@@ -26,7 +26,6 @@ _SPELLINGS = {
     r"\\approx|\u2248": "=",
     r"\\%": "%",
     r"\\?[$€£¥₹¢]|\\left|\\right|\\displaystyle": "",
-    r"(?<=\d)\\[,!; ](?=\d{3}(?!\d))": "",
     r"\\[,!; ]|\\q?quad|~": " ",
     "½": " 1/2",
     "¼": " 1/4",
@@ -38,8 +37,7 @@ def read_number(expression: str | None) -> Fraction | None:
     """Of an equation, its last side. None for a formula, a list, or figures in some locale's way, such as `3,5`."""
     if expression is None:
         return None
-    text = re.sub(r"\\[,!; ]|~", " ", _without_markup(expression))
-    if len(found := expressions(text)) != 1:
+    if len(found := expressions(_without_markup(plain(expression)))) != 1:
         return None
     *earlier, last = re.split(r"(?<![<>!])=", found[0])
     if len(last) > _MAX_CHARACTERS or any(", " in side for side in earlier[1:]):
@@ -58,7 +56,7 @@ def _without_markup(text: str) -> str:
     for pattern, spelling in _SPELLINGS.items():
         text = re.sub(pattern, spelling, text)
     text = re.sub(r"(?<=10)[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda power: "^" + power[0].translate(_SUPERSCRIPTS), text)
-    text = _TEXT.sub(lambda found: f" {found[1].strip()}", text).replace("{,}", ",").replace("\N{MINUS SIGN}", "-")
+    text = _TEXT.sub(lambda found: f" {found[1].strip()}", text)
     return re.sub(" +", " ", _FRACTION.sub(_as_quotient, text))
 
 

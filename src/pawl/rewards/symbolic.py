@@ -28,9 +28,7 @@ def read_reference(reference: Any) -> list[Any]:
     """Raises ValueError."""
     if isinstance(reference, bool) or not isinstance(reference, str | int | float):
         raise ValueError("is not a number or a text")
-    text = str(reference).strip()
-    expression = text if re.fullmatch(r"[A-Za-z]{2,3}[^A-Za-z]*", text) else reference_expression(text)
-    if not (found := _parsed(expression)):
+    if not (found := _parsed(reference_expression(str(reference)))):
         raise ValueError("holds no expression that math-verify can read")
     return found
 

@@ -164,8 +164,8 @@ def _regex(spec: RegexReward, answer: Answer, references: list[str] | None) -> b
 
 
 def _reference_number(reference: Any) -> Fraction:
-    is_text_or_number = not isinstance(reference, list | tuple | dict)
-    if not is_text_or_number or (number := read_number(reference_expression(str(reference)))) is None:
+    is_several = isinstance(reference, list | tuple | dict) or re.fullmatch(r"\d+( \d+)+", str(reference).strip())
+    if is_several or (number := read_number(reference_expression(str(reference)))) is None:
         raise ValueError(
             "is not a number that can be read whole, or a text that ends in one. "
             "Write it as -1234.5, with a point for decimals; for a formula, use `math`"
