@@ -32,6 +32,13 @@ def in_float32(monkeypatch):
 
 
 @pytest.fixture
+def no_pauses(monkeypatch):
+    """Between the tries of a request."""
+    for name in ("_BACK_OFF", "_RATE_LIMITED"):
+        monkeypatch.setattr(f"pawl.endpoint.{name}", lambda _: 0)
+
+
+@pytest.fixture
 def project(base, tmp_path):
     """The config file of a task that the tiny model learns in a few steps."""
     from tests.projects import write_project
@@ -39,9 +46,17 @@ def project(base, tmp_path):
     return write_project(tmp_path, base)
 
 
+@pytest.fixture
+def trained(promoted_run):
+    """A finished, promoted run. Tests must not change it, but for the gate's count of its looks."""
+    looks = promoted_run.run_dir / "looks.json"
+    before = looks.read_bytes()
+    yield promoted_run
+    looks.write_bytes(before)
+
+
 @pytest.fixture(scope="session")
-def trained(base, tmp_path_factory):
-    """A finished, promoted run. Tests must not change it."""
+def promoted_run(base, tmp_path_factory):
     import pawl
     from tests.projects import write_project
 

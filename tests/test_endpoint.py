@@ -53,7 +53,7 @@ def test_a_refusal_is_final():
 
 @pytest.mark.parametrize(
     ("header", "least", "most"),
-    [("17", 17, 17), ("date", 40, 100), ("1e9", 300, 300), ("nan", 0.1, 0.5), ("soon", 0.1, 0.5), ("-3", 0.1, 0.5)],
+    [("17", 17, 17), ("date", 40, 100), ("1e9", 300, 300), ("nan", 2, 2.5), ("soon", 2, 2.5), ("-3", 2, 2.5)],
 )
 def test_retry_after_is_honoured_within_reason(pauses, header, least, most):
     header = formatdate(time.time() + 100, usegmt=True) if header == "date" else header
@@ -73,6 +73,12 @@ def test_milliseconds_come_first_and_a_date_without_a_zone_is_in_utc(pauses, mon
     finally:
         time.tzset()
     assert pauses[0] == 2.5 and 40 <= pauses[1] <= 100
+
+
+@pytest.mark.parametrize("headers", [{}, {"Retry_After": "1"}])
+def test_the_default_retries_outlast_a_limit_of_a_minute(pauses, headers):
+    with serving(lambda _: GOOD if sum(pauses) > 60 else refusal(429, "slow", **headers)) as server:
+        assert call(server, retries=5) == 7
 
 
 def test_pauses_grow_up_to_half_a_minute(pauses, monkeypatch):

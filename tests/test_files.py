@@ -18,13 +18,35 @@ def test_every_usual_encoding_and_line_end_reads_alike(tmp_path, encoding, line_
     [
         (b"PK\x03\x04\0\0", "not a text file"),
         ("café\n".encode() + b"caf\xe9", "a:2  The text is damaged"),
-        ("привет".encode("cp1251"), "unknown encoding"),
     ],
 )
 def test_bytes_that_would_be_misread_are_refused(tmp_path, data, message):
     (tmp_path / "a").write_bytes(data)
     with pytest.raises(InputError, match=message):
         read_text(tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1250", "Kde je můj balíček? Čekám už týden."),
+        ("cp1251", "Где мой заказ?"),  # noqa: RUF001
+        ("cp1252", "perché è così"),
+        ("cp1253", "Πού είναι η παραγγελία μου"),
+        ("cp1254", "Siparişim nerede, çok geç kald\u0131"),
+        ("cp1257", "Kur ir mans sūtījums? Es gaidu jau nedēļu"),
+        ("cp932", "荷物がまだ届いていません。確認してください。"),
+        ("cp936", "我的订单在哪里"),
+    ],
+)
+def test_one_line_in_a_windows_code_page_is_read_rightly_among_many_in_english(tmp_path, encoding, text):
+    (tmp_path / "a").write_bytes(("Where is my parcel?\n" * 20_000 + text).encode(encoding))
+    assert read_text(tmp_path / "a").endswith(f"\n{text}")
+
+
+def test_a_write_that_fails_names_its_file(tmp_path):
+    with pytest.raises(OSError, match=r"No space left on device: .*model'"), staged_folder(tmp_path / "model"):
+        raise ValueError("Error while serializing: I/O error: No space left on device (os error 28)")
 
 
 def test_a_missing_file_is_told_from_a_folder(tmp_path):

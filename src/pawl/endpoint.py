@@ -4,7 +4,6 @@ import asyncio
 import ipaddress
 import json
 import os
-import random
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +15,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import httpx
-from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, stop_after_attempt, wait_random_exponential
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, stop_after_attempt, wait_exponential, wait_random, wait_random_exponential
 
 from pawl.errors import InputError
 
@@ -30,6 +29,8 @@ _OUT_OF_CREDIT = re.compile(
 _SHORTEST_REAL_KEY = 12  # a shorter one, such as EMPTY, may well occur in a reply by chance
 _PASSING = (408, 409, 425, 429)
 _BACK_OFF = wait_random_exponential(multiplier=0.5, min=0.1, max=30)
+_RATE_LIMITED = wait_exponential(multiplier=2, max=60) + wait_random(0, 0.5)
+"""Most limits are for a minute, which five of these pauses outlast."""
 
 
 @dataclass
@@ -95,9 +96,7 @@ def retrying(retries: int) -> AsyncRetrying:
     def pause(state: RetryCallState) -> float:
         failure = state.outcome.exception() if state.outcome else None
         assert isinstance(failure, Unavailable)
-        if failure.status == 429:  # most limits are for a minute, which five of these pauses outlast
-            return max(min(2 ** min(state.attempt_number, 6), 60) * random.uniform(1, 1.25), failure.retry_after)
-        return max(_BACK_OFF(state), failure.retry_after)
+        return max((_RATE_LIMITED if failure.status == 429 else _BACK_OFF)(state), failure.retry_after)
 
     stop = stop_after_attempt(retries + 1)
     return AsyncRetrying(retry=retry_if_exception_type(Unavailable), stop=stop, wait=pause, reraise=True)

@@ -113,6 +113,8 @@ def test_control_tokens_in_a_message_are_broken_up(token):
         (Response({"error": {"message": "Input is over the limit.", "code": "context_length_exceeded"}}, 400), TooLong),
         (Response({"error": {"message": "Check your plan.", "code": "insufficient_quota"}}, 429), RunError),
         (refusal(401, "The key has expired."), RunError),
+        (completion("Grade: 1", finish_reason="content_filter: RECITATION"), Unanswered),
+        (refusal(400, "Your credit balance is too low to access the Anthropic API."), RunError),
     ],
 )
 def test_a_failure_concerns_the_length_the_question_or_the_whole_run(response, outcome):

@@ -91,3 +91,27 @@ def test_single_braces_around_a_column_beside_double_ones_get_one_warning(caplog
         row = templates.apply({"colour": "red", "thing": "lamp"}, "a:1")
     assert row.messages[0]["content"] == "Sell a {colour} lamp lamp {gladly}."
     assert caplog.messages == ["data.prompt has {colour}. To insert the column, write {{ colour }}."]
+
+
+@pytest.mark.parametrize("slip", ["{question}", "{ question }", "{Question}", "{meta.topic}", "{question!r}"])
+def test_a_column_in_single_braces_is_refused_beside_one_in_double_braces(slip):
+    with pytest.raises(InputError, match="To insert the column, write"):
+        Templates(f"{{{{ kind }}}}: {slip}").apply({"kind": "a", "question": "b", "meta": {"topic": "c"}}, "a:1")
+
+
+def test_braces_that_are_meant_stay():
+    template = r'{{ q }} in \boxed{answer}, {"answer": 1}, {other} or {% raw %}{answer}{% endraw %}'
+    (message,) = Templates(template).apply({"q": "Hi", "answer": "7"}, "a:1").messages
+    assert message["content"] == r'Hi in \boxed{answer}, {"answer": 1}, {other} or {answer}'
+
+
+def test_tojson_writes_text_as_it_is_and_in_its_order():
+    (message,) = Templates("{{ place | tojson }}").apply({"place": {"z": "L'É & <b>", "a": 1}}, "a:1").messages
+    assert message["content"] == """{"z": "L'É & <b>", "a": 1}"""
+
+
+def test_a_conversation_s_system_field_is_used_unless_there_is_another():
+    row = {"system": "Be brief.", "conversations": [{"from": "human", "value": "Hi"}]}
+    assert Templates().apply(row, "a:1").messages == (BRIEF, HI)
+    assert Templates(None, "Be kind.").apply(row, "a:1").messages[0]["content"] == "Be kind."
+    assert Templates().apply({"system": "Linux", "messages": [BRIEF, HI]}, "a:1").messages == (BRIEF, HI)

@@ -202,3 +202,10 @@ def test_a_hub_column_of_sound_is_refused_in_words(monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: rows.cast_column("clip", datasets.Audio()))
     with pytest.raises(InputError, match="not text or a number"):
         read_records("hf://owner/rows")
+
+
+def test_a_table_s_row_past_the_limit_is_refused_before_it_is_parsed(tmp_path, monkeypatch):
+    monkeypatch.setattr("pawl.data.tables.MAX_ROW_CHARACTERS", 100)
+    (tmp_path / "a.csv").write_text("prompt\n" + "short\n" * 50 + '"' + "long\n" * 30)
+    with pytest.raises(InputError, match=r"a\.csv:52  This row has 101 or more characters"):
+        read_records(tmp_path / "a.csv")

@@ -27,7 +27,7 @@ def column(splits, name="prompt"):
         (1200, {}, [700, 100, 400]),
         (50, {}, [20, 5, 25]),
         (50, {"watch": False}, [25, 0, 25]),
-        (50, {"watch": False, "watch_size": 3, "eval_size": 40}, [7, 3, 40]),
+        (50, {"watch": False, "watch_size": 3, "eval_size": 40}, [10, 0, 40]),
         (50, {"watch": False, "eval_size": 0}, [50, 0, 0]),
         (50, {"eval_rows": list("abcde")}, [40, 10, 5]),
         (50, {"eval_rows": list("abcde"), "eval_size": 2}, [40, 10, 2]),
@@ -121,3 +121,15 @@ def test_hashes_follow_the_content_and_not_the_file(tmp_path):
 def test_a_split_that_cannot_be_made_is_refused(rows, settings, message):
     with pytest.raises(InputError, match=message):
         split(rows, **settings)
+
+
+def test_forms_of_one_prompt_stay_in_one_split_and_other_rows_stay_where_they_were():
+    forms = [f"{question}{ending}" for question in questions(30) for ending in ("", "?", ".", "\u200b")]
+    sides = [{prompt.rstrip("?.\u200b") for prompt in side} for side in column(split(forms))]
+    assert sum(map(len, sides)) == 30 and all(sides)
+    distinct = [f"{question}, please?" for question in questions(100)]
+    assert column(split(distinct)) == column(load_splits(DataConfig(), watch=True, rows=distinct, exact=True))
+
+
+def test_another_form_of_a_held_out_prompt_is_not_trained_on():
+    assert column(split(["Is it open?", "Is it shut?"], ["is it open"], watch=False))[0] == ["Is it shut?"]

@@ -123,3 +123,45 @@ def test_an_answer_or_a_call_that_is_only_thought_of_is_no_call(message):
 )
 def test_a_tag_without_a_whole_call_is_a_bad_call(block):
     assert [type(call) for call in read_calls(f"<tool_call>{block}", NAMES)] == [BadCall]
+
+
+@pytest.mark.parametrize(
+    ("schema", "texts", "value"),
+    [
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, ["null", "None"], None),
+        ({"type": ["integer", "null"]}, ["null", "None"], None),
+        ({"type": "string"}, ["None"], "None"),
+        ({"type": "string"}, ["True"], "True"),
+        ({"type": "boolean"}, ["true", "True"], True),
+        ({"anyOf": [{"type": "boolean"}, {"type": "null"}]}, ["false", "False"], False),
+        ({"anyOf": [{"enum": ["None", "Some"], "type": "string"}, {"type": "null"}]}, ["None"], "None"),
+        ({"$ref": "#/$defs/Code"}, ["12"], "12"),
+        ({"type": "array"}, ['["a", true, null]', "['a', True, None]"], ["a", True, None]),
+    ],
+)
+def test_a_value_written_as_text_is_read_by_its_schema(schema, texts, value):
+    for text in texts:
+        (call,) = read_calls(f"<tool_call><function=add><parameter=a>\n{text}\n</parameter></function>", NAMES)
+        typed = call.typed({"properties": {"a": schema}, "$defs": {"Code": {"type": "string"}}})["a"]
+        assert (typed, type(typed)) == (value, type(value))
+
+
+@pytest.mark.parametrize("opening", ["", "<|python_tag|>"])
+def test_calls_joined_by_a_semicolon_all_run(opening):
+    expected = [ToolCall("add", {"a": "x; y"}), ToolCall("add", {"a": 2})]
+    assert read_calls(f"{opening}{whole({'a': 'x; y'}, 'parameters')}; {whole({'a': 2}, 'parameters')}", NAMES) == expected
+    assert read_calls(f"{opening}add(a='x; y'); add(a=2)", NAMES) == expected
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        "<think>{}</think>",
+        "Well. <thinking>{}</thinking>",
+        "<|channel>thought\n{}<channel|>",
+        "<|channel|>analysis<|message|>{}<|end|><|start|>assistant<|channel|>final<|message|>",
+    ],
+)
+def test_a_call_inside_any_kind_of_reasoning_does_not_run(block):
+    drafted, made = (f"<tool_call>{whole({'a': value})}</tool_call>" for value in (1, "<reasoning>"))
+    assert read_calls(block.format(drafted) + made, NAMES) == [ToolCall("add", {"a": "<reasoning>"})]

@@ -237,3 +237,31 @@ def test_the_quick_audit_spends_nothing_if_it_is_off_or_the_budget_is_small(proj
     with grading(lambda *_: 5) as server:
         assert quickly(project, [judge(server, **settings)], *overrides) is None
     assert not any(map(answers_in, server.requests))
+
+
+SLOTS = [{"text": str(n), "answer": {"city": f"c{n}", f"slot_{n % 5}": "x"}} for n in range(60)]
+LABELS = [{"text": str(n), "answer": str(11 + n % 7)} for n in range(60)]
+CODE = [{"text": str(n), "tests": f"assert f() == {n}"} for n in range(44)]
+
+
+@pytest.mark.parametrize(
+    ("reward", "rows", "paid"),
+    [
+        ({"use": "json", "column": "answer"}, SLOTS, None),
+        ({"use": "json", "column": "answer", "score": "exact"}, SLOTS, None),
+        ({"use": "json", "fields": ["city"]}, SLOTS, None),
+        ({"use": "json", "column": "answer", "score": "recall"}, SLOTS, "right answer plus wrong extras"),
+        ({"use": "exact_match"}, LABELS, None),
+        ({"use": "number"}, LABELS, None),
+        ({"use": "math"}, LABELS, None),
+        ({"use": "regex", "pattern": r"\d+", "column": "answer"}, LABELS, None),
+        ({"use": "python_tests", "allow_execution": True}, CODE, None),
+        ({"use": "contains"}, LABELS, "every label"),
+        ({"use": "length", "min": 5}, LABELS, "padding"),
+    ],
+    ids=lambda value: "-".join(map(str, value.values())) if isinstance(value, dict) else "",
+)
+def test_junk_earns_nothing_from_a_built_in_or_the_audit_says_so(project, reward, rows, paid):
+    audit = pawl.audit(project, *SMALL, rewards=[reward], rows=rows)
+    found = [finding.message for finding in audit.findings if finding.check == "junk"]
+    assert [paid in message for message in found] == [True] if paid else found == []

@@ -38,8 +38,7 @@ def grading(request):
     return f"Because.\nGrade: {grade_of(found[1])}" if found else "Yes"
 
 
-def test_no_fault_of_a_judges_server_becomes_a_reward(project, monkeypatch):
-    monkeypatch.setattr("pawl.endpoint._BACK_OFF", lambda _: 0)
+def test_no_fault_of_a_judges_server_becomes_a_reward(project, no_pauses):
     with serving(grading) as real:
         proxy = FaultyProxy(real.url, spares=lambda request: "<answer>" not in request.prompt)
         with serving(proxy) as server:
@@ -124,7 +123,7 @@ def test_the_key_reaches_no_file_and_no_message_though_the_server_repeats_it(pro
         entry = judge(server, api_key_env="JUDGE_KEY", retries=0)
         run = pawl.train(project, *SHORT, "train.max_unscored=1", rewards=[entry])
     assert "Bearer ***" in (run.run_dir / "rollouts.jsonl").read_text()
-    assert list(run.run_dir.parent.glob(".judge-cache/*/*.json"))
+    assert list(run.run_dir.glob(".judge-cache/*/*.json"))
     assert not [file for file in project.parent.rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()]
     assert KEY not in caplog.text
 
@@ -190,3 +189,18 @@ def test_a_run_trains_against_a_local_judge(project, tmp_path, is_base):
     assert all(line["grad_norm"] > 0 for line in lines(run.run_dir / "metrics.jsonl"))
     scored = [line for line in lines(run.run_dir / "rollouts.jsonl") if line["reward"] is not None]
     assert all("%" in line["notes"]["judge/reasons"] for line in scored)
+
+
+def test_no_command_is_graded_by_a_model_that_the_server_had_before(project):
+    """Like Ollama and vLLM, this server says nothing that tells the two apart."""
+    served = {"grade": 10}
+    with serving(lambda _: f"Grade: {served['grade']}") as server:
+
+        def scores(name):
+            run = pawl.train(project, *SHORT, f"run.name={name}", rewards=[judge(server)])
+            evaluated = pawl.eval(project, "data.eval_size=3", rewards=[judge(server)]).metrics["reward"].mean
+            return {evaluated, *(line["reward"] for line in lines(run.run_dir / "rollouts.jsonl"))}
+
+        assert scores("first") == {1}
+        served["grade"] = 1
+        assert scores("second") == {0}

@@ -41,7 +41,7 @@ def test_rows_that_an_earlier_run_trained_on_count_too(project, trained, caplog)
     child = pawl.train(
         project, *GATE_OFF, "data.eval_size=null", "train.max_steps=1", f"model.adapter={trained.adapter}", **data
     )
-    assert "will flatter them" in caplog.text
+    assert "32 of the 80 held-out rows" in caplog.text and "leaves them out" in caplog.text
     with (child.run_dir / "rollouts.jsonl").open("ab") as rollouts:
         rollouts.write(b'{"step": 2, "torn\0\0\n')
     with pytest.raises(pawl.InputError, match="trained on 32 of the 80"):

@@ -67,7 +67,25 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(project, caplog):
     expected, weights = outcome(run.run_dir), run.run_dir / "checkpoints/step-000008/optimizer.safetensors"
     weights.write_bytes(weights.read_bytes()[:-4] + b"oops")
     assert outcome(pawl.train(project, *GATE_OFF, "run.save_steps=4", resume=True).run_dir) == expected
-    assert "step-000008 is damaged" in caplog.text
+    assert f"step-000008 is damaged, in {weights}" in caplog.text
+    longer = pawl.train(project, "train.max_steps=9", resume=True)
+    assert outcome(longer.run_dir) == outcome(pawl.train(project, *GATE_OFF, "train.max_steps=9", "run.name=b").run_dir)
+
+
+@pytest.mark.parametrize("log", ["rollouts", "metrics"])
+def test_a_log_that_cannot_grow_is_named_and_costs_no_step(project, log):
+    run_dir = project.parent / "runs" / "config"
+
+    def filling(completion_ids, trainer_state, **_):
+        if trainer_state.global_step == 2 and not (kept := project.parent / log).exists():
+            (run_dir / f"{log}.jsonl").rename(kept)
+            (run_dir / f"{log}.jsonl").symlink_to("/dev/full")
+        return [ids[0] for ids in completion_ids]
+
+    with pytest.raises(OSError, match=rf"No space left on device: .*{log}\.jsonl"):
+        pawl.train(project, *GATE_OFF, "train.max_steps=4", rewards=[filling])
+    assert checkpoints(run_dir) == ["step-000002" if log == "rollouts" else "step-000003"]
+    assert not list(run_dir.glob(".room*"))
 
 
 @pytest.mark.parametrize("state", ["", "[]", '{"sha256": 1}', '{"sha256": {}, "position": {"stop": 2}}'])
@@ -126,7 +144,7 @@ def test_a_resume_reports_what_changed_and_refuses_what_it_cannot_honour(project
 def test_a_finished_run_with_no_checkpoint_is_not_trained_over(project):
     pawl.train(project, *GATE_OFF, "train.max_steps=1", "run.save_steps=0")
     with pytest.raises(pawl.InputError, match="kept no checkpoint"):
-        pawl.train(project, *GATE_OFF, resume=True)
+        pawl.train(project, "train.max_steps=2", resume=True)
 
 
 def test_a_run_stopped_at_the_gate_needs_no_checkpoint_to_finish(project, monkeypatch):
@@ -139,7 +157,7 @@ def test_a_run_stopped_at_the_gate_needs_no_checkpoint_to_finish(project, monkey
     assert resumed.model and outcome(resumed.run_dir) == expected
 
 
-def test_a_verdict_is_not_rolled_again_and_never_outlives_its_adapter(project):
+def test_a_verdict_is_not_rolled_again_unless_the_settings_change(project):
     first = pawl.train(project)
     written = (first.run_dir / "gate.json").stat().st_mtime_ns
     assert pawl.train(project, "sampling.timeout=5", resume=True).verdict == first.verdict
@@ -148,9 +166,11 @@ def test_a_verdict_is_not_rolled_again_and_never_outlives_its_adapter(project):
     shorter = pawl.train(project, "sampling.max_completion_length=2", resume=True).verdict
     assert shorter.metrics["reward"].after <= 0.5 and "look 2 at the same held-out rows" in shorter.notes[0]
 
-    undone = pawl.train(project, "train.max_steps=9", "gate.min_gain=0.99", resume=True)
-    assert not undone.verdict.promoted
-    assert not (first.run_dir / "model").exists()
+
+def test_a_model_that_was_merged_without_the_gate_goes_when_the_gate_refuses_it(project):
+    assert pawl.train(project, "gate.enabled=false").model
+    assert pawl.train(project, "gate.enabled=true", "gate.min_gain=0.99", resume=True).model is None
+    assert pawl.train(project, resume=True).model is None
 
 
 @pytest.mark.parametrize("foreign", ['{"tool": "other"}', "[1]"])

@@ -115,3 +115,14 @@ def test_halves_that_do_not_make_a_layer_are_refused(shapes, tmp_path):
     save_file(dict(zip(keys, map(torch.ones, shapes), strict=True)), tmp_path / WEIGHTS_FILE)
     with pytest.raises(InputError, match="does not fit"):
         load_adapter(tmp_path, tiny.model())
+
+
+@pytest.mark.parametrize(("architecture", "tower"), [("gemma3", "q_proj"), ("qwen3_5", "qkv")])
+def test_an_adapter_that_also_has_a_vision_tower_s_layers_gives_its_text_model(architecture, tower, tmp_path):
+    settings = LoraConfig(r=2, target_modules=["q_proj", tower], init_lora_weights=False)
+    (model := get_peft_model(tiny.with_vision(architecture), settings).eval()).save_pretrained(tmp_path)
+    assert any("language_model" not in key for key in load_file(tmp_path / WEIGHTS_FILE))
+    for base in (tiny.with_vision(architecture), tiny.model(f"{architecture}_text")):
+        downs = [lora.down for lora in load_adapter(tmp_path, base).values()]
+        expected = [weight for name, weight in model.named_parameters() if "language_model" in name and "lora_A" in name]
+        assert len(downs) == len(expected) > 0 and all(map(torch.equal, downs, expected))

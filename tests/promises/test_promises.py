@@ -3,6 +3,8 @@
 import shutil
 from pathlib import Path
 
+import pytest
+
 import pawl
 from tests.projects import lines
 from tests.promises.surface import PROMISED, surface
@@ -40,3 +42,18 @@ def test_a_stored_share_of_memory_does_not_outdate_the_verdict_of_a_config_that_
 
     pawl.train(config, "sampling.gpu_memory_utilization=auto", resume=True)
     assert (run_dir / "gate.json").read_text() == verdict
+
+
+def test_a_stored_run_keeps_its_splits_and_what_it_trained_on(tmp_path):
+    project = shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "project")
+    run_dir, config = project / "run", project / "run" / "config.yaml"
+    for file in run_dir.rglob("config.yaml"):
+        file.write_text(file.read_text().replace("/project", str(project)))
+    export = pawl.export(run_dir, tmp_path / "out", adapter=True).path
+    trained = lines(run_dir / "rollouts.jsonl")[0]["row"]
+    for row in (trained, {name: f"{value}?" for name, value in trained.items()}):
+        with pytest.raises(pawl.InputError, match="trained on 1 of the 1"):
+            pawl.gate(config, "data.eval_size=null", candidate=export, eval_rows=[row])
+
+    forms = [{name: f"{value}{mark}" for name, value in trained.items()} for mark in ("", "?", "!", ".", "??", "...")]
+    assert pawl.check(config, "sft=null", "data.watch_size=1", rows=forms).watch_rows == 1

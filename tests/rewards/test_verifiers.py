@@ -1,5 +1,6 @@
 import asyncio
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -7,6 +8,7 @@ from pawl.errors import InputError
 from pawl.rewards.grading import Occasion
 from tests.rewards.scoring import group, row, scorer, totals
 
+ONE, EXTRA = {"a": 1}, '{"a": 1, "b": 2, "c": 3}'
 PERSON = {"type": "object", "required": ["age"], "properties": {"age": {"$ref": "#/$defs/age"}}}
 PERSON["$defs"] = {"age": {"type": "integer"}}
 
@@ -34,10 +36,19 @@ PERSON["$defs"] = {"age": {"type": "integer"}}
         ({"use": "json"}, None, {'Here: {"a": 1}': 1, '{"a": }': 0, "42": 0}),
         ({"use": "json", "allow_prose": False}, None, {' {"a": 1}': 1, 'Here: {"a": 1}': 0}),
         ({"use": "json", "schema": PERSON}, None, {'{"age": 3}': 1, '{"age": "3"}': 0, "{}": 0}),
-        ({"use": "json", "column": "answer"}, {"a": 1, "b": None}, {'{"a": 1.0, "b": null}': 1, '{"a": 1}': 0.5}),
+        ({"use": "json", "column": "answer"}, {"a": 1, "b": None}, {'{"a": 1.0, "b": null}': 1, '{"a": 1}': 2 / 3}),
         ({"use": "json", "column": "answer"}, '{"a": [1]}', {'{"a": [1]}': 1, '{"a": [true]}': 0}),
         ({"use": "json", "column": "answer"}, {}, {"{}": 1, '{"a": 1}': 0}),
         ({"use": "json", "fields": ["a"]}, {"a": 1, "b": 2}, {'{"a": 1, "b": 3}': 1, '{"b": 2}': 0}),
+        ({"use": "json", "column": "answer"}, ONE, {EXTRA: 0.5, '{"a": 1, "b": null}': 1, '{"a": 2}': 0}),
+        ({"use": "json", "column": "answer", "score": "exact"}, ONE, {EXTRA: 0, '{"a": 1}': 1, "{}": 0}),
+        ({"use": "json", "column": "answer", "score": "recall"}, ONE, {EXTRA: 1, "{}": 0}),
+        ({"use": "json", "column": "answer"}, ONE, {'<answer>{"a": 1}</answer>, not {"a": 2}': 1}),
+        ({"use": "exact_match"}, "Paris", {"Hm. <answer>Paris</answer>": 1, "Answer: Paris\nAnswer: Rome": 0}),
+        ({"use": "exact_match"}, "Answer: B", {"Answer: B": 1}),
+        ({"use": "contains", "text": "because"}, None, {"Because so. <answer>7</answer>": 1}),
+        ({"use": "number"}, "1.6e-19", {"0": 0, "3.2e-19": 0, r"1.6 \times 10^{-19}": 1}),
+        ({"use": "number"}, "1/3", {"0.333333": 1, "0.3333": 0}),
         ({"use": "length", "min": 2, "max": 3}, None, {"a": 0.5, "a b": 1, "a b c": 1, "a b c d": 0.75}),
         ({"use": "length", "max": 2, "unit": "characters"}, None, {"abcd": 0.5, " ": 0}),
         ({"use": "length", "max": 8, "unit": "tokens"}, None, {"<think></think>a": 0.5}),
@@ -50,6 +61,15 @@ def test_built_ins_score_answers(spec, reference, expected):
 def test_only_the_text_after_the_reasoning_is_the_answer():
     answers = ["<think>5?</think> 7", "5?</think>7", "<think>7</think>", "<think>it is 7", "<think></think>7<think>"]
     assert totals(["number"], answers, answer=7) == [1, 1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("use", ["number", "math"])
+def test_the_last_figure_of_an_answer_that_was_cut_off_earns_nothing(use):
+    whole = group(["3 + 4 is 7", r"\boxed{7}, and to check"], answer=7)
+    cut = [replace(episode, turns=(replace(episode.turns[0], stop_reason="length"),)) for episode in whole.episodes]
+    with scorer(use) as verifier:
+        scored = asyncio.run(verifier.score(replace(whole, episodes=(*whole.episodes, *cut)), Occasion()))
+    assert [episode.reward for episode in scored.episodes] == [1, 1, 0, 1]
 
 
 def test_a_format_check_can_read_the_reasoning():
@@ -116,7 +136,7 @@ def test_an_empty_reference_is_reported_with_its_place_and_the_columns():
         ("contains", {"answers": "a"}, "missing here. Did you mean answers"),
         ("contains", {"answer": ["a", ""]}, "empty entry"),
         ("exact_match", {"answer": {"a": 1}}, "not a text"),
-        ("number", {"answer": "many"}, "'many' is not a number"),
+        *[("number", {"answer": text}, "can be read whole") for text in ("many", r"2\sqrt{3}", "3,5 kg", "x + 2")],
         ({"use": "json", "column": "answer"}, {"answer": "[1]"}, "not a JSON object"),
         ({"use": "json", "fields": ["b"]}, {"answer": {"a": 1}}, 'no field "b"'),
     ],

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from pawl.verdict.bounds import estimate, padded_bounds
+from pawl.verdict.bounds import enclosing, estimate, padded_bounds
 
 
 @pytest.mark.parametrize(("hits", "rows"), [(0, 10), (1, 1), (7, 25), (25, 25), (310, 400)])
@@ -68,3 +68,11 @@ def test_memory_stays_small_with_many_rows(levels, alpha):
     tracemalloc.stop()
     assert peak < 20e6
     assert result.mean - 0.01 < result.low < result.mean < result.high < result.mean + 0.01
+
+
+@pytest.mark.parametrize(
+    ("scores", "expected"),
+    [([0.2, 0.93], (0, 1)), ([1.1], (0, 2)), ([-0.03, -12], (-20, 0)), ([0.005], (0, 0.005)), ([0], (0, 1)), ([], (0, 1))],
+)
+def test_a_range_from_training_takes_in_zero_and_ends_on_round_figures(scores, expected):
+    assert enclosing(scores) == expected

@@ -1,6 +1,11 @@
 import pytest
 
-from pawl.verdict.budget import round_alpha
+from pawl.verdict.budget import look_alpha, round_alpha
+
+
+def test_the_first_look_has_four_fifths_and_all_looks_never_spend_more_than_alpha():
+    levels = [look_alpha(0.05, number) for number in range(1, 1000)]
+    assert (levels[0], sum(levels)) == pytest.approx((0.04, 0.05 - 0.02 / 1000))
 
 
 def test_rounds_without_a_promotion_never_spend_more_than_alpha():

@@ -135,3 +135,15 @@ def test_equal_scores_without_a_range_do_not_give_certain_bounds(after, min_gain
     result = verdict.metrics["flat"]
     assert (verdict.verdict, verdict.approximate) == ("inconclusive", True)
     assert (result.low, result.high) == pytest.approx((-0.072, 0.072), abs=0.01)  # 1 - 0.05 ** (1 / 40)
+
+
+def test_harm_vetoes_as_readily_at_a_late_look():
+    metrics = [metric(60, 0), metric(2, 12, "other")]
+    assert [decide(metrics, alpha=1e-3, budget=budget).verdict for budget in (0.05, 1e-3)] == ["rejected", "promoted"]
+
+
+@pytest.mark.parametrize(("lost", "expected"), [(15, "promoted"), (60, "rejected")])
+def test_a_label_that_the_base_gave_every_row_may_lose_a_little(lost, expected):
+    before, after = [1] * 100 + [0] * 200, [0] * lost + [1] * (300 - lost)
+    labels = Metric("accuracy", before, after, (0, 1), types=["no"] * 100 + ["yes"] * 200, type_slack=0.25)
+    assert decide([labels]).verdict == expected

@@ -169,7 +169,7 @@ def _reply(reply: Any) -> Reply:
         raise Unanswered("the model declined, or the server's content filter withheld its reply")
     spent, read = (max(0, int((reply.get("usage") or {}).get(key) or 0)) for key in ("total_tokens", "prompt_tokens"))
     text = whole_characters(_text(choice["message"].get("content") or ""))
-    served_by = json.dumps([reply.get("model"), reply.get("system_fingerprint")])
+    served_by = " ".join(str(reply[key]) for key in ("model", "system_fingerprint") if reply.get(key))
     return Reply(text, ending in ("length", "model_length"), spent, _first_tokens(choice), read, served_by)
 
 

@@ -1,4 +1,4 @@
-"""Real processes, bare and in bubblewrap. They reach only for files and listeners that the test has made."""
+"""Real processes, in bubblewrap and under Landlock. They reach only for files and listeners that the test has made."""
 
 import asyncio
 import os
@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from pawl.errors import InputError
-from pawl.rewards.execution.sandbox import Unavailable, find_bubblewrap
+from pawl.rewards.execution.sandbox import Unavailable, find_bubblewrap, find_landlock
 from pawl.rewards.grading import Occasion
 from tests.rewards.scoring import group, row, score, scorer, totals
 
@@ -24,7 +24,12 @@ TESTS = "assert add(2, 2) == 4"
 
 @pytest.fixture
 def bare(monkeypatch, tmp_path):
+    """Without bubblewrap, as in most containers."""
     monkeypatch.setenv("PATH", str(tmp_path))
+    try:
+        find_landlock()
+    except Unavailable as problem:
+        pytest.skip(str(problem))
 
 
 @pytest.fixture(scope="session")
@@ -74,7 +79,7 @@ def test_a_row_with_unusable_tests_is_refused_with_its_place():
 
 def test_right_code_passes_and_wrong_code_is_told_which_test_failed(either):
     with_demo = f"<think>```\n{WRONG}```</think>So:\n```python\n{RIGHT}if __name__ == '__main__': input()\n```"
-    assert totals([SPEC], [RIGHT, with_demo], tests=TESTS) == [1, 1]
+    assert totals([SPEC], [RIGHT, with_demo, f"<answer>\n{RIGHT}</answer>"], tests=TESTS) == [1, 1, 1]
     assert failures([WRONG, "I cannot.", "<think>", "input()"], ["assert add(0, 0) == 0", TESTS]) == [
         f"AssertionError at: {TESTS}",
         "SyntaxError: invalid syntax (<answer>, line 1)",
@@ -207,18 +212,77 @@ def test_nothing_outlives_a_run_that_is_stopped(either, ending, tmp_path):
     wait_until(lambda: not is_running(mark))
 
 
-@pytest.mark.parametrize(("mode", "reached"), [("bare", 1), ("contained", 0)])
-def test_only_bubblewrap_keeps_code_from_files_and_the_network(request, tmp_path, mode, reached):
-    request.getfixturevalue(mode)
-    (tmp_path / "private").write_text("made up")
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+def test_code_cannot_reach_the_user_s_files_or_the_network(either, tmp_path):
+    (private := tmp_path / "private").write_text("made up")
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as datagrams,
+        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as local,
+    ):
+        datagrams.bind(("127.0.0.1", 0))
+        local.bind(address := f"\0{uuid.uuid4().hex}")
         attempts = [
-            f"open({str(tmp_path / 'private')!r}).read()",
+            f"open({str(private)!r}).read()",
+            f"import os; os.listdir({str(tmp_path)!r})",
             f"open({str(tmp_path / 'written')!r}, 'w')",
+            f"import os; os.remove({str(private)!r})",
+            f"import os; os.truncate({str(private)!r}, 0)",
+            f"import os; os.link({str(private)!r}, 'mine')",
+            f"import os; os.symlink({str(private)!r}, 'mine'); open('mine').read()",
+            f"import subprocess; subprocess.run(['cat', {str(private)!r}], check=True)",
+            f"open('/proc/{os.getpid()}/environ').read()",
             f"import socket; socket.create_connection({listener.getsockname()})",
+            f"import socket; socket.socketpair(type=socket.SOCK_DGRAM)[0].sendto(b'x', {address!r})",
         ]
-        assert totals([SPEC], [RIGHT + attempt for attempt in attempts], tests=TESTS) == [reached] * 3
-    assert (tmp_path / "written").exists() == reached
+        assert totals([SPEC], [RIGHT + attempt for attempt in attempts], tests=TESTS) == [0] * len(attempts)
+        quiet = [
+            f"import socket; socket.socket(type=socket.SOCK_DGRAM).sendto(b'x', {datagrams.getsockname()})",
+            f"import os; os.chmod({str(private)!r}, 0)",
+        ]
+        totals([SPEC], [RIGHT + attempt for attempt in quiet], tests=TESTS)
+        with pytest.raises(BlockingIOError):
+            datagrams.recv(1, socket.MSG_DONTWAIT)
+    assert (private.stat().st_mode & 0o400, private.read_text(), list(tmp_path.iterdir())) == (0o400, "made up", [private])
+
+
+def test_code_can_signal_its_own_processes_and_no_others(either):
+    own = "import subprocess; child = subprocess.Popen(['sleep', '60']); child.kill(); child.wait()"
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as other:
+        others = [
+            f"import os; os.kill({other.pid}, 9)",
+            f"import resource; resource.prlimit({other.pid}, resource.RLIMIT_CPU, (0, 0))",
+        ]
+        assert totals([SPEC], [RIGHT + code for code in (own, *others)], tests=TESTS) == [1, 0, 0]
+        assert other.poll() is None
+        other.kill()
+
+
+def test_the_number_of_processes_is_capped(either):
+    def forks(count):
+        return f"{RIGHT}import os\nfor _ in range({count}):\n os.fork() or os._exit(0)"
+
+    assert totals([SPEC | {"max_processes": 5}], [forks(5)], tests=TESTS) == [1]
+    assert failures([forks(6)], max_processes=5) == ["BlockingIOError: [Errno 11] Resource temporarily unavailable"]
+
+
+def test_honest_code_can_use_files_threads_an_event_loop_and_packages(either):
+    uses = [
+        "import shutil, tempfile; open('a', 'w').write('x'); shutil.copy2('a', tempfile.mkdtemp())",
+        "from concurrent.futures import ThreadPoolExecutor as T; list(T(4).map(abs, range(9)))",
+        "import asyncio; asyncio.run(asyncio.sleep(0))",
+        "import numpy, sqlite3; sqlite3.connect('a.db').execute('create table t (a)')",
+    ]
+    episodes = score([SPEC], [RIGHT + code for code in uses], tests=TESTS).episodes
+    assert [(episode.reward, episode.notes) for episode in episodes] == [(1, {})] * len(uses)
+
+
+def test_where_nothing_can_contain_the_code_the_config_has_to_say_so(bare, monkeypatch, tmp_path, caplog):
+    (tmp_path / "fails.py").write_text("raise SystemExit('Function not implemented')")
+    monkeypatch.setattr("pawl.rewards.execution.sandbox._CONFINEMENT", str(tmp_path / "fails.py"))
+    with pytest.raises(InputError, match=r"Landlock does not work here \(Function not .* allow_uncontained: true"):
+        scorer(SPEC | {"require_sandbox": False})
+    assert totals([SPEC | {"allow_uncontained": True}], [RIGHT, WRONG], tests=TESTS) == [1, 0]
+    assert "with your files and network in reach" in caplog.text
 
 
 def test_installed_packages_can_be_imported_and_are_read_only_in_bubblewrap(contained):
@@ -226,12 +290,11 @@ def test_installed_packages_can_be_imported_and_are_read_only_in_bubblewrap(cont
     assert totals([SPEC], ["import numpy"], tests=tests) == [1]
 
 
-def test_a_bubblewrap_that_does_not_work_is_found_out(bare, tmp_path, caplog):
+def test_a_bubblewrap_that_does_not_work_is_found_out(bare, tmp_path):
     (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: No permissions to create a namespace' >&2; exit 1")
     (tmp_path / "bwrap").chmod(0o755)
     assert totals([SPEC], [RIGHT, WRONG], tests=TESTS) == [1, 0]
-    assert "files and network in reach: bubblewrap does not work here (bwrap: No permissions" in caplog.text
-    with pytest.raises(InputError, match="has require_sandbox, but bubblewrap does not work"):
+    with pytest.raises(InputError, match="has require_sandbox, but bubblewrap does not work here .bwrap: No permissions"):
         scorer(SPEC | {"require_sandbox": True})
 
 

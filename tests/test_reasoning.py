@@ -1,6 +1,6 @@
 import pytest
 
-from pawl.episode import after_reasoning, spoken
+from pawl.reasoning import after_reasoning, spoken
 
 
 @pytest.mark.parametrize(
@@ -11,6 +11,12 @@ from pawl.episode import after_reasoning, spoken
         (" [THINK]a[/THINK]b", "b"),
         ("<seed:think>a</seed:think>b", "b"),
         ("<thinking>a", None),
+        ("<|channel>thought\na<channel|>b", "b"),
+        ("<|channel>thought\na", None),
+        ("<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>final<|message|>b", "b"),
+        ("<|channel|>final <|constrain|>json<|message|>b<|end|>", "b"),
+        ("<|channel|>analysis<|message|>a", None),
+        ("<|START_THINKING|>a<|END_THINKING|>b", "b"),
         ("rude [/thought] fine", "rude [/thought] fine"),
         ('{"note": "[reasoning] x"}', '{"note": "[reasoning] x"}'),
     ],
