@@ -30,7 +30,7 @@ def test_bytes_that_would_be_misread_are_refused(tmp_path, data, message):
     ("encoding", "text"),
     [
         ("cp1250", "Kde je můj balíček? Čekám už týden."),
-        ("cp1251", "Где мой заказ?"),  # noqa: RUF001
+        ("cp1251", "Где мой заказ?"),
         ("cp1252", "perché è così"),
         ("cp1253", "Πού είναι η παραγγελία μου"),
         ("cp1254", "Siparişim nerede, çok geç kald\u0131"),

@@ -3,7 +3,7 @@ import asyncio
 from pawl.chat.chat import Ask
 from pawl.chat.server import ServerChat
 from pawl.config.chat import ChatSettings
-from pawl.episode import spoken
+from pawl.reasoning import spoken
 from tests.chat.servers import completion, in_turn, serving
 
 

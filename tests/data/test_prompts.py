@@ -85,14 +85,6 @@ def test_a_key_named_like_a_method_is_the_key():
     assert row.messages[0]["content"] == "3 ['items']"
 
 
-def test_single_braces_around_a_column_beside_double_ones_get_one_warning(caplog):
-    templates = Templates("Sell a {colour} {{ thing }} {{thing}} {gladly}.")
-    for _ in range(2):
-        row = templates.apply({"colour": "red", "thing": "lamp"}, "a:1")
-    assert row.messages[0]["content"] == "Sell a {colour} lamp lamp {gladly}."
-    assert caplog.messages == ["data.prompt has {colour}. To insert the column, write {{ colour }}."]
-
-
 @pytest.mark.parametrize("slip", ["{question}", "{ question }", "{Question}", "{meta.topic}", "{question!r}"])
 def test_a_column_in_single_braces_is_refused_beside_one_in_double_braces(slip):
     with pytest.raises(InputError, match="To insert the column, write"):

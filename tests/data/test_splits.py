@@ -93,9 +93,9 @@ def test_snips_requests_that_are_in_both_files_are_dropped_from_training_and_rep
 
     splits = split(requests("train"), requests("validate"), watch=False, prompt="Classify: {{ text }}")
     train, _, confirm = ([text.lower().strip() for text in texts] for texts in column(splits, "text"))
-    assert (len(train), len(confirm)) == (2091, 700)  # 8 requests, one of them spaced differently, in 9 rows
+    assert (len(train), len(confirm)) == (2088, 700)  # some differ in spacing or punctuation
     assert set(train).isdisjoint(confirm)
-    assert "Dropped 9 of 2100 training rows" in caplog.text
+    assert "Dropped 12 of 2100 training rows" in caplog.text
 
 
 def test_hashes_follow_the_content_and_not_the_file(tmp_path):

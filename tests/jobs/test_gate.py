@@ -145,7 +145,7 @@ def test_rows_that_train_watch_and_confirm_never_overlap(project):
         seen["exam"].append(text[0])
         return [0.0]
 
-    run = pawl.train(project, "run.eval_steps=4", rewards=[reward], metrics=[spy])
+    run = pawl.train(project, "run.eval_steps=4", rewards=[reward], metrics=[{"use": spy, "range": [0, 1]}])
     watched, confirmed = set(seen["exam"][:-80]), set(seen["exam"][-80:])
     assert (len(seen["train"]), len(watched), len(confirmed)) == (32, 8, 40)
     assert len(seen["train"] | watched | confirmed) == 80

@@ -39,11 +39,18 @@ def refused(run):
     row = Disagreement("/home/someone/rows.jsonl:3", "a private prompt", "a private answer", "another", 1.0, -1.0)
     changes = {"reasons": (veto,), "guards": {"same_answer": Guard(False, 0.1, 0.9, 0.8, veto)}}
     types = {"<script>|[a](b)\n# c": verdict.metrics["reward"]}
-    run.withdraw_verdict()
+    shutil.rmtree(run.model)
     run.write_verdict(
         replace(verdict, verdict="rejected", hacking=Hacking("reward", (row,)), types=types, **changes), ()
     )
     return run
+
+
+def pushable(folder):
+    """All but the hashes of the rows that it was trained on."""
+    names = {file.name for file in folder.iterdir()}
+    names.remove("trained_on.txt")
+    return names
 
 
 def config(run, *overrides):
@@ -61,7 +68,7 @@ def everything(hub):
 def test_a_promoted_model_is_pushed_privately_in_one_commit_and_works_from_there(hub, run, tmp_path, in_float32):
     assert push_run(config(run)) == f"{hub.url}/{REPO}"
     assert (hub.repos[REPO].private, hub.repos[REPO].commits) == (True, 1)
-    assert set(hub.repos[REPO].files) == {file.name for file in run.model.iterdir()} | {"README.md"}
+    assert set(hub.repos[REPO].files) == pushable(run.model) | {"README.md"}
     answers = pawl.sample(hub.download(REPO, tmp_path / "copy"), "3 fish")
     assert answers == replace(pawl.sample(run.model, "3 fish"), base=None)
 
@@ -152,7 +159,8 @@ def test_export_pushes_a_refused_model_with_the_verdict_and_without_the_user_s_r
 
 
 def test_with_the_gate_off_the_adapter_is_pushed_and_claims_nothing(hub, run):
-    run.withdraw_verdict()
+    shutil.rmtree(run.model)
+    (run.path / "gate.json").unlink()
     assert push_run(config(run)) is None
     push_run(config(run, "gate.enabled=false", "run.hub_private=false"))
     assert "adapter_model.safetensors" in hub.repos[REPO].files
@@ -179,7 +187,7 @@ def test_a_push_removes_an_earlier_model_s_files_and_no_others(hub, run):
     hub.repos[REPO] = Repo(private=True, files=others | dict.fromkeys(earlier, b""))
     pawl.export(run.path, push=REPO, adapter=True)
     pawl.export(run.path, push=REPO)
-    assert set(hub.repos[REPO].files) == {file.name for file in run.model.iterdir()} | {"README.md", *others}
+    assert set(hub.repos[REPO].files) == pushable(run.model) | {"README.md", *others}
 
 
 @pytest.mark.parametrize(("stage", "merged"), [("create", True), ("/blob", False), ("/commit/", True)])

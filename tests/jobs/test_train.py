@@ -287,12 +287,13 @@ def test_kl_is_against_the_adapter_that_the_run_starts_from(project, trained):
 
 def test_long_prompts_are_cut_and_counted_or_dropped_or_refused(project, learned_from):
     limit = f"sampling.max_prompt_length={pawl.check(project).prompt_tokens['min']}"
-    run = pawl.train(project, *GATE_OFF, limit, "train.max_steps=1", "train.prompts_per_step=40")
+    cut = "sampling.long_prompts=truncate"
+    run = pawl.train(project, *GATE_OFF, limit, cut, "train.max_steps=1", "train.prompts_per_step=40")
     short = pawl.check(project, limit, "sampling.long_prompts=drop").train_rows
     assert lines(run.run_dir / "metrics.jsonl")[0]["truncated_prompts"] == 40 - short > 0
     assert len({len(example.turns[0].prompt_ids) for example in learned_from[0]}) == 1
-    with pytest.raises(pawl.InputError, match=r"rows.jsonl:\d+  The prompt has"):
-        pawl.check(project, limit, "sampling.long_prompts=error")
+    with pytest.raises(pawl.InputError, match=r"rows.jsonl:\d+  60 of 80 prompts are over"):
+        pawl.check(project, limit)
 
 
 def test_a_second_run_in_the_same_folder_is_refused_and_changes_nothing(trained):

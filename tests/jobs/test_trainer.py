@@ -74,7 +74,7 @@ def test_a_resume_loses_no_prompt_and_trains_none_twice(project):
     with pytest.raises(pawl.RunError, match="fails_ahead"):
         pawl.train(project, *settings, rewards=[fails_ahead])
     assert newest_checkpoint(project.parent / "runs/config/checkpoints")[1].step == 4
-    _, rollouts = logs(pawl.train(project, *settings, resume=True).run_dir)
+    _, rollouts = logs(pawl.train(project, rewards=[f"{project.parent}/rewards.py:low_tokens"], resume=True).run_dir)
     assert Counter(Counter(line["row"]["text"] for line in rollouts).values()) == {8: 40}
 
 
@@ -113,5 +113,5 @@ def test_on_one_device_the_groups_ahead_are_sampled_before_the_trainer_takes_its
 def test_a_step_counts_its_own_cut_prompts_and_not_those_ahead_or_on_the_watch_rows(project):
     limit = f"sampling.max_prompt_length={pawl.check(project).prompt_tokens['min'] - 1}"
     settings = (limit, "train.max_staleness=2", "train.max_steps=3", "run.eval_steps=1", "sampling.num_generations=2")
-    metrics, _ = logs(pawl.train(project, *GATE_OFF, *settings).run_dir)
+    metrics, _ = logs(pawl.train(project, *GATE_OFF, "sampling.long_prompts=truncate", *settings).run_dir)
     assert [line["truncated_prompts"] for line in metrics] == [4, 4, 4]

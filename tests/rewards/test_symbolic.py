@@ -58,7 +58,7 @@ def test_an_answer_that_would_never_be_evaluated_scores_0_in_time_and_the_rest_a
             return threads.run(asyncio.wait_for(scoring.score(group(answers, answer=2), Occasion()), seconds)).episodes
 
         with scorer({"use": "math", "timeout": 2}) as scoring:  # the first and the last have a worker to start
-            return *within(None, "2"), *within(10, "<think>7?</think> 4/2", "It is 9^9^9^9"), *within(None, "2")
+            return *within(None, "2"), *within(10, "<think>7?</think> 4/2", "It is 9^{9^{9^9}}"), *within(None, "2")
 
     with ThreadPoolExecutor() as pool:
         episodes = pool.submit(scored).result()

@@ -136,7 +136,7 @@ def test_an_empty_reference_is_reported_with_its_place_and_the_columns():
         ("contains", {"answers": "a"}, "missing here. Did you mean answers"),
         ("contains", {"answer": ["a", ""]}, "empty entry"),
         ("exact_match", {"answer": {"a": 1}}, "not a text"),
-        *[("number", {"answer": text}, "can be read whole") for text in ("many", r"2\sqrt{3}", "3,5 kg", "x + 2")],
+        *[("number", {"answer": text}, "is not a number") for text in ("many", r"2\sqrt{3}", "3,5 kg", "x + 2")],
         ({"use": "json", "column": "answer"}, {"answer": "[1]"}, "not a JSON object"),
         ({"use": "json", "fields": ["b"]}, {"answer": {"a": 1}}, 'no field "b"'),
     ],

@@ -87,6 +87,7 @@ def test_an_environment_that_never_closes_is_left_behind():
 @pytest.mark.parametrize("template", [tiny.CHAT_TEMPLATE, FORGETFUL])
 def test_a_prompt_that_was_cut_keeps_its_markers_and_stays_cut_in_later_turns(template):
     problem, cut = row("z" * 200 + "Go"), {"template": template, "max_prompt_length": 40}
+    cut["long_prompts"] = "truncate"
     first, second = play(world(), limits(max_turns=2), ["a</think>b"], problem, **cut)[0].turns
     assert len(first.prompt_ids) == 40
     text = tiny.tokenizer().decode(first.prompt_ids).removesuffix("<think>")
@@ -224,3 +225,8 @@ def test_only_the_policy_s_own_tokens_carry_loss(architecture, deletes):
     report = learner.step([Example(turns, (1.0,) * 3)], 0.0)
     assert report.trained_tokens == sum(len(turn.sampled_ids) for turn in turns)
     assert report.grad_norm == pytest.approx(expected, rel=1e-3)
+
+
+def test_an_environment_s_opening_that_does_not_fit_is_not_cut_by_default():
+    (episode,) = play(world(), limits(max_turns=2), ["a"], row("z" * 200), max_prompt_length=40)
+    assert (episode.ending, episode.turns) == ("env_error", ()) and "does not fit" in episode.notes["env/error"]

@@ -77,6 +77,7 @@ def begin_run(
         raise InputError(f"{cause} Restore it, or choose another run.dir.", str(folder.path))
     libraries: dict[str, Any] = {name: version(name) for name in ("torch", "transformers", "tokenizers")}
     folder.record(
+        written=earlier.get("written") if folder.config.exists() else settings.written,
         command=command,
         status="running",
         reason=None,
@@ -95,7 +96,7 @@ def begin_run(
         code=code_hashes(config) if command != "sft" else {},
     )
     write_text(folder.config, dump_config(config))  # second, as a folder with files and no run.json is not taken
-    if settings.written is not None:
+    if settings.written not in (None, folder.manifest["written"]):
         folder.record(written=settings.written)  # last, so that a kill cannot lose an edit of the file
 
 

@@ -141,7 +141,7 @@ def open_job(
     with ExitStack() as stack:
         own_cache = folder.judge_cache if trains else Path(stack.enter_context(tempfile.TemporaryDirectory()))
         shared_cache = config.run_dir.parent / ".judge-cache"
-        means = Means(reward_functions, frozen.open_chat, shared_cache, config.constants, own_cache)
+        means = Means(reward_functions, frozen.open_chat, own_cache, config.constants, shared_cache)
         scorer = stack.enter_context(Scorer(reward_specs, means))
         scorers = [
             stack.enter_context(Scorer([spec], replace(means, functions=metric_functions))) for spec in metric_specs

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,7 @@ class Renderer:
             tokenizer.chat_template = read_text(Path(settings.chat_template))
         self.tokenizer, self._markup = tokenizer, Markup(tokenizer, embeddings)
         self.has_template = bool(tokenizer.chat_template) and not self._raw
-        self._template_options = {"strftime_now": self.now.strftime} | settings.chat_template_kwargs
+        self._template_options = settings.chat_template_kwargs
         self.stop_ids = frozenset(i for i in (*eos_ids, tokenizer.eos_token_id, self._end_of_turn()) if i is not None)
         """Every token that ends a turn."""
         self._unspoken = self.stop_ids | set(self._markup.framing(self._sample_conversation()).values())
@@ -166,13 +166,25 @@ class Renderer:
         return self._markup.special.get(found[0]) if found else None
 
     def _apply_template(self, messages: Sequence[Message], tools: Tools = (), asking: bool = True) -> str:
-        request = {"tokenize": False, "add_generation_prompt": asking} | ({"tools": list(tools)} if tools else {})
+        request: dict[str, Any] = {"tokenize": False, "add_generation_prompt": asking}
+        request |= {"tools": list(tools)} if tools else {}
         try:
+            if "strftime_now" in (template := self.tokenizer.get_chat_template(None, request.get("tools"))):
+                request["chat_template"] = _date_macro(self.now) + template
             return self.tokenizer.apply_chat_template(list(messages), **request | self._template_options)
         except (TemplateError, TypeError, ValueError) as error:
             roles = ", ".join(message["role"] for message in messages)
             cause = f"The chat template refuses these messages ({roles}): {error}."
             raise InputError(f"{cause} Change the messages, or model.chat_template.") from error
+
+
+@cache
+def _date_macro(now: datetime) -> str:
+    """It stands in for the function that gives templates the date, as `transformers` passes them no other."""
+    values = {f"%{letter}": now.strftime(f"%{letter}") for letter in "aAbBcdHIjmMpSxXyYZ"}
+    values |= {"%-d": str(now.day), "%-m": str(now.month), "%e": f"{now.day:2}", "%F": now.date().isoformat()}
+    filters = "".join(f" | replace({code!r}, {value!r})" for code, value in values.items())
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}{{ '' }}"
 
 
 def _without_channels(message: Message) -> Message:

@@ -32,11 +32,11 @@ class Means:
     """Those passed from Python, by their `use`."""
     open_chat: OpenChat | None = None
     cache: Path | None = None
-    """Where local judges keep replies."""
+    """Where judges keep replies. Any model may come to have a server's name, so no other run shares it."""
     constants: Mapping[str, Any] = field(default_factory=dict)
     """What templates can use beside the row's columns."""
-    server_cache: Path | None = None
-    """The same for judges behind a server. Any model may come to have its name, so no other run shares these."""
+    shared_cache: Path | None = None
+    """The same for local judges, whose weights are known."""
 
 
 def build_graders(specs: Sequence[RewardConfig], means: Means) -> list[Grader]:
@@ -60,7 +60,7 @@ def _build(spec: RewardConfig, means: Means, taken: set[str]) -> Grader:
     name = spec.name or _unique(spec.use, taken)
     if isinstance(spec, JudgeReward):
         assert means.open_chat is not None
-        cache = means.server_cache if spec.url else means.cache
+        cache = means.cache if spec.url else means.shared_cache
         return Judge(name, spec, means.open_chat(name, spec), cache, means.constants)
     if isinstance(spec, PythonTestsReward):
         return PythonTests(name, spec)

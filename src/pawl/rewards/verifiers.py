@@ -167,7 +167,7 @@ def _reference_number(reference: Any) -> Fraction:
     is_several = isinstance(reference, list | tuple | dict) or re.fullmatch(r"\d+( \d+)+", str(reference).strip())
     if is_several or (number := read_number(reference_expression(str(reference)))) is None:
         raise ValueError(
-            "is not a number that can be read whole, or a text that ends in one. "
+            "is not a number or a text that ends in one, or could be read in more than one way. "
             "Write it as -1234.5, with a point for decimals; for a formula, use `math`"
         )
     return number

@@ -99,6 +99,7 @@ def settings(url, use, eval_size=2, watch_size=0, **env):
         "model": {"name": "owner/unused"},
         "env": {"use": use, "url": url, "num_prompts": 4, "retries": 0, **env},
         "data": {"eval_size": eval_size, "watch_size": watch_size},
+        "run": {"eval_steps": int(watch_size > 0)},
     }
 
 

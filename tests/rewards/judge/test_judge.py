@@ -186,7 +186,7 @@ FAILURES = [refusal(429, "Slow down.", Retry_After="0"), "It is a good answer, o
 
 
 @pytest.mark.parametrize("failure", [*FAILURES, completion("Grade: 1", finish_reason="length")])
-def test_a_429_or_a_reply_without_a_grade_is_retried_and_then_unscored(failure, caplog):
+def test_a_429_or_a_reply_without_a_grade_is_retried_and_then_unscored(failure, caplog, no_pauses):
     assert rewards(judged(in_turn(failure, failure, "Grade: 10"), ["a"])[0]) == [1]
     episodes, prompts = judged(in_turn(failure), ["a", "b"], retries=2, on_error=0)
     assert (rewards(episodes), len(prompts)) == ([None, None], 6)

@@ -10,13 +10,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from pawl import reasoning
 from pawl.chat.cache import ReplyCache
 from pawl.chat.chat import MOST_ALTERNATIVES, Ask, Chat, Reply, TooLong, Unanswered
 from pawl.config.judge import JudgeReward
 from pawl.data.prompts import RowTemplate
 from pawl.data.records import column_value
 from pawl.episode import Episode, Group, Row
-from pawl.reasoning import after_reasoning
 from pawl.rewards.columns import require_column
 from pawl.rewards.grading import Occasion, Scores
 from pawl.rewards.judge.asking import Asker
@@ -174,10 +174,12 @@ class Judge:
             return [_Opinion(reward, ", ".join(f"{grade} {chance:.0%}" for grade, chance in chances.items()))]
 
         def written(reply: Reply) -> list[_Opinion]:
-            said = after_reasoning(reply.text)  # a grade in the judge's own reasoning is a draft
-            if reply.is_cut_off or said is None:
+            # A grade in the judge's own reasoning is a draft. After that, it may speak of the answer's tags.
+            text = reply.text.rpartition("</think>")[2].strip()
+            if opening := reasoning.OPENING.match(text):
+                text = text.partition(reasoning.closing(opening[0]))[2].strip()
+            if reply.is_cut_off or (opening and not text):
                 raise ValueError(f"it was cut off (max_tokens is {spec.max_tokens}, and thinking counts)")
-            text = said.strip()
             if count == 1:
                 return [_Opinion(grades.written(text, word), text)]
             shares = enumerate(read_ranking(text, word, count), 1)
