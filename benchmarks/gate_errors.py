@@ -2,7 +2,7 @@
 
     python -m benchmarks.gate_errors [--scale 0.1]
 
-Scores are synthetic and seeded; the verdicts come from pawl's own `decide` and `round_alpha`.
+Scores are synthetic and seeded; the verdicts come from pawl's own `decide`, `look_alpha`, `round_alpha` and `enclosing`.
 """
 
 import argparse
@@ -13,8 +13,9 @@ from functools import partial
 import numpy as np
 from numpy.random import Generator
 
-from pawl.verdict.bounds import Floats
-from pawl.verdict.budget import round_alpha
+from pawl.jobs.score_range import ROWS as TRAINING_ROWS
+from pawl.verdict.bounds import Floats, Range, enclosing
+from pawl.verdict.budget import look_alpha, round_alpha
 from pawl.verdict.decision import decide
 from pawl.verdict.evidence import Metric
 from pawl.verdict.record import Outcome
@@ -24,9 +25,10 @@ Candidate = Callable[[Generator, Floats], Floats]
 Incumbent = Callable[[Generator, int], Floats]
 
 ALPHA = 0.05
+FIRST_LOOK = look_alpha(ALPHA, 1)
 ROUNDS = 10
-GATE_TRIALS = {20: 4000, 100: 4000, 400: 2000, 1000: 2000}
-LOOP_TRIALS = {20: 1000, 100: 1000, 400: 400, 1000: 300}
+LOOK_TRIALS = {20: 2000, 100: 2000, 400: 1000}
+LOOP_TRIALS = {20: 1000, 100: 1000, 400: 400}
 POWER_TRIALS = 2000
 
 
@@ -56,21 +58,41 @@ EQUALS: dict[str, tuple[Incumbent, Candidate]] = {
     "Continuous, Beta(2, 2)": (bell, lambda rng, before: bell(rng, before.size)),
     "Skewed: 5% of rows lose 0.95": nearly_always_better(0.05),
 }
+UNBOUNDED = {
+    # Here 0 is no guide to the worst score, so only the training rows can show it.
+    f"+1 a row, and {share:.0%} lose {1 / share - 1:.0f}": (
+        lambda rng, rows: np.zeros(rows),
+        lambda rng, before, share=share: np.where(rng.random(before.size) < share, 1 - 1 / share, 1.0),
+    )
+    for share in (0.05, 0.01)
+}
 
 
-def promotes(before: Floats, after: Floats, alpha: float) -> bool:
+def promotes(before: Floats, after: Floats, alpha: float, range: Range = (0, 1)) -> bool:
     """`decide` at `alpha`, asked first at looser levels, which need far fewer draws.
 
     The result is the same, because a smaller alpha never gives a higher lower bound.
     """
-    metrics = [Metric("score", before.tolist(), after.tolist(), (0, 1))]
+    metrics = [Metric("score", before.tolist(), after.tolist(), range)]
     levels = [level for level in (0.4, 0.1, 0.025, 0.006) if level > 2 * alpha]
     return all(decide(metrics, alpha=level).promoted for level in (*levels, alpha))
 
 
-def gate(rng: Generator, rows: int, incumbent: Incumbent, candidate: Candidate) -> bool:
+def gate(rng: Generator, rows: int, incumbent: Incumbent, candidate: Candidate, alpha: float = FIRST_LOOK) -> bool:
     before = incumbent(rng, rows)
-    return promotes(before, candidate(rng, before), ALPHA)
+    return promotes(before, candidate(rng, before), alpha)
+
+
+def looks(rng: Generator, rows: int, incumbent: Incumbent, candidate: Candidate, has_range: bool = True) -> bool:
+    """Whether any look promotes. Each has a candidate of its own, which is the worst case."""
+    before = incumbent(rng, rows)
+
+    def look(number: int) -> bool:
+        training = incumbent(rng, TRAINING_ROWS)
+        bounds = (0, 1) if has_range else enclosing([*training, *candidate(rng, training)])
+        return promotes(before, candidate(rng, before), look_alpha(ALPHA, number), bounds)
+
+    return any(map(look, range(1, ROUNDS + 1)))
 
 
 def loop(rng: Generator, rows: int, incumbent: Incumbent, candidate: Candidate) -> bool:
@@ -102,16 +124,27 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the number of trials")
     scale = parser.parse_args().scale
 
-    for title, trial, plan in ("One gate", gate, GATE_TRIALS), (f"Any of {ROUNDS} rounds", loop, LOOP_TRIALS):
+    tables = [
+        (f"Any of {ROUNDS} looks", looks, LOOK_TRIALS, EQUALS),
+        (f"Any of {ROUNDS} looks with no `range`", partial(looks, has_range=False), LOOK_TRIALS, EQUALS | UNBOUNDED),
+        (f"Any of {ROUNDS} rounds", loop, LOOP_TRIALS, EQUALS),
+    ]
+    for title, trial, plan, equals in tables:
         trials = {rows: math.ceil(count * scale) for rows, count in plan.items()}
         header(f"{title}, equal models", *(f"{rows:,} rows" for rows in trials))
-        for name, models in EQUALS.items():
+        for name, models in equals.items():
             line(name, *(rate(trial, count, rows, *models) for rows, count in trials.items()))
         line("Trials", *(f"{count:,}" for count in trials.values()))
 
     count, shares = math.ceil(POWER_TRIALS * scale), (0.2, 0.3, 0.4, 0.5)
-    header("One gate, +10 points, 400 rows", *(f"{share:.0%} discordant" for share in shares))
-    line("0/1", *(rate(gate, count, 400, coin, partial(flipped, discordant=share, gain=0.1)) for share in shares))
+    header("0/1 scores, +10 points, 400 rows", *(f"{share:.0%} discordant" for share in shares))
+    for name, alpha in (
+        ("The first look", FIRST_LOOK),
+        ("With all of `alpha`", ALPHA),
+        ("The second look", look_alpha(ALPHA, 2)),
+    ):
+        candidates = [partial(flipped, discordant=share, gain=0.1) for share in shares]
+        line(name, *(rate(partial(gate, alpha=alpha), count, 400, coin, candidate) for candidate in candidates))
     line("Trials", *[f"{count:,}"] * len(shares))
 
 

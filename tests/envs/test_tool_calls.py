@@ -149,7 +149,9 @@ def test_a_value_written_as_text_is_read_by_its_schema(schema, texts, value):
 @pytest.mark.parametrize("opening", ["", "<|python_tag|>"])
 def test_calls_joined_by_a_semicolon_all_run(opening):
     expected = [ToolCall("add", {"a": "x; y"}), ToolCall("add", {"a": 2})]
-    assert read_calls(f"{opening}{whole({'a': 'x; y'}, 'parameters')}; {whole({'a': 2}, 'parameters')}", NAMES) == expected
+    assert (
+        read_calls(f"{opening}{whole({'a': 'x; y'}, 'parameters')}; {whole({'a': 2}, 'parameters')}", NAMES) == expected
+    )
     assert read_calls(f"{opening}add(a='x; y'); add(a=2)", NAMES) == expected
 
 

@@ -57,9 +57,9 @@ def test_a_range_is_fixed_on_training_rows_and_allows_for_the_losses_seen_there(
 
 def test_junk_widens_the_range(project, trained):
     def paid(completion_ids, completions, **_):
-        return [-40 if len(text) > 200 else share_of_low(ids) for ids, text in zip(completion_ids, completions, strict=True)]
+        return [-40 if not text else share_of_low(ids) for ids, text in zip(completion_ids, completions, strict=True)]
 
-    assert "so -50 to" in " ".join(pawl.gate(project, candidate=trained.adapter, rewards=[paid]).notes)
+    assert "so -50 to 1 " in " ".join(pawl.gate(project, candidate=trained.adapter, rewards=[paid]).notes)
 
 
 @pytest.mark.parametrize("stated", [None, [0, 1]])
@@ -74,7 +74,9 @@ def test_a_held_out_score_outside_the_range_blocks_promotion(project, trained, s
 
 
 def test_forms_of_one_prompt_count_once(project, trained):
-    rows = [{"text": form.format(word)} for word in ("owls", "bats") for form in ("{}", "{}?", "{}!", "{}\u200b", '"{}"')]
+    rows = [
+        {"text": form.format(word)} for word in ("owls", "bats") for form in ("{}", "{}?", "{}!", "{}\u200b", '"{}"')
+    ]
     assert pawl.gate(project, ALL_HELD_OUT, candidate=trained.adapter, eval_rows=rows).rows == 2
 
 

@@ -27,8 +27,13 @@ def test_an_extension_that_is_worse_leaves_the_promoted_model_and_its_evidence(p
     second = pawl.train(project, resume=True)
     assert handed_over(first.run_dir) == kept and second.verdict.verdict == "rejected"
     assert second.verdict.metrics["low_tokens"].before == first.verdict.metrics["low_tokens"].after
-    cards = [pawl.export(model, tmp_path / model.name, adapter=True).path for model in (second.adapter, second.candidate)]
-    assert [json.loads((card / "pawl.json").read_text())["gate"]["verdict"] for card in cards] == ["promoted", "rejected"]
+    cards = [
+        pawl.export(model, tmp_path / model.name, adapter=True).path for model in (second.adapter, second.candidate)
+    ]
+    assert [json.loads((card / "pawl.json").read_text())["gate"]["verdict"] for card in cards] == [
+        "promoted",
+        "rejected",
+    ]
 
 
 def test_an_extension_that_fails_or_has_no_gate_leaves_it_too(project):

@@ -14,7 +14,9 @@ ONE_STEP = (*GATE_OFF, "train.max_steps=1")
 
 def test_long_prompts_are_refused_with_their_count_and_a_length_that_fits(project):
     rows = [{"text": f"{n} " + "x" * (100 + n if n % 10 == 3 else 1)} for n in range(80)]
-    with pytest.raises(pawl.InputError, match=r"rows\[73\]  8 of 80 prompts are over .* max_prompt_length to (\d+),") as refusal:
+    with pytest.raises(
+        pawl.InputError, match=r"rows\[73\]  8 of 80 prompts are over the limit of 60 tokens"
+    ) as refusal:
         pawl.train(project, "sampling.max_prompt_length=60", rows=rows)
     length = int(str(refusal.value).partition("max_prompt_length to ")[2].partition(",")[0])
     assert pawl.check(project, f"sampling.max_prompt_length={length}", rows=rows).train_rows == 40
@@ -31,7 +33,9 @@ def test_a_run_from_an_adapter_is_prompted_as_that_was(project, tmp_path):
     assert pawl.check(project, start).first_prompt.startswith("Dry: Say: ")
     second = pawl.train(project, *ONE_STEP, start, "run.name=second")
     assert AutoTokenizer.from_pretrained(second.adapter).chat_template == template.read_text()
-    assert pawl.check(project, f"model.adapter={second.run_dir}/checkpoints/step-000001").first_prompt.startswith("Dry: ")
+    assert pawl.check(project, f"model.adapter={second.run_dir}/checkpoints/step-000001").first_prompt.startswith(
+        "Dry: "
+    )
 
 
 def test_a_template_s_date_is_that_of_the_run_s_first_day(project, tmp_path):
@@ -52,7 +56,10 @@ def test_dots_reach_into_nested_columns_wherever_a_column_is_named(project):
     settings = ("train.max_steps=1", "train.audit=true", "gate.by=meta.kind", "data.split_by=meta.user")
     run = pawl.train(project, *settings, rows=rows, rewards=rewards)
     assert [(name, result.rows) for name, result in run.verdict.types.items()] == [("a", 20), ("b", 20)]
-    assert all(line["reward"] == ("x" in line["messages"][-1]["content"].lower()) for line in lines(run.run_dir / "rollouts.jsonl"))
+    assert all(
+        line["reward"] == ("x" in line["messages"][-1]["content"].lower())
+        for line in lines(run.run_dir / "rollouts.jsonl")
+    )
     with pytest.raises(pawl.InputError, match=r'needs the column "truth\.text", which is missing'):
         pawl.check(project, rows=rows, rewards=[{"use": "contains", "column": "truth.text"}])
 

@@ -124,5 +124,7 @@ def test_an_adapter_that_also_has_a_vision_tower_s_layers_gives_its_text_model(a
     assert any("language_model" not in key for key in load_file(tmp_path / WEIGHTS_FILE))
     for base in (tiny.with_vision(architecture), tiny.model(f"{architecture}_text")):
         downs = [lora.down for lora in load_adapter(tmp_path, base).values()]
-        expected = [weight for name, weight in model.named_parameters() if "language_model" in name and "lora_A" in name]
+        expected = [
+            weight for name, weight in model.named_parameters() if "language_model" in name and "lora_A" in name
+        ]
         assert len(downs) == len(expected) > 0 and all(map(torch.equal, downs, expected))

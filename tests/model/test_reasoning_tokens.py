@@ -78,7 +78,8 @@ def test_a_template_s_date_is_the_one_that_it_is_given():
 def test_a_token_with_no_embedding_never_reaches_the_model():
     size = len(tiny.tokenizer())
     rendering = renderer(added=["<table>"], embeddings=size)
-    assert max(rendering.encode(messages := [{"role": "user", "content": "A <table>"}])) < size
+    messages = [{"role": "user", "content": "A <table>"}]
+    assert max(rendering.encode(messages)) < size
     with pytest.raises(InputError, match="has the token <table>, and the model has no embedding"):
         rendering.require_embeddings(messages)
     with pytest.raises(InputError, match="has the token <turn>"):
@@ -90,5 +91,7 @@ def test_a_very_long_text_is_tokenized_in_pieces_to_the_same_tokens(monkeypatch)
     whole, sizes, encode = rendering.encode(messages), [], rendering.tokenizer.encode
     monkeypatch.setattr("pawl.model.markup._LONG_TEXT", 1000)
     monkeypatch.setattr("pawl.model.markup._PIECE", 200)
-    monkeypatch.setattr(rendering.tokenizer, "encode", lambda text, **more: sizes.append(len(text)) or encode(text, **more))
+    monkeypatch.setattr(
+        rendering.tokenizer, "encode", lambda text, **more: sizes.append(len(text)) or encode(text, **more)
+    )
     assert rendering.encode(messages) == whole and max(sizes) <= 400

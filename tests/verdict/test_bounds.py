@@ -72,7 +72,14 @@ def test_memory_stays_small_with_many_rows(levels, alpha):
 
 @pytest.mark.parametrize(
     ("scores", "expected"),
-    [([0.2, 0.93], (0, 1)), ([1.1], (0, 2)), ([-0.03, -12], (-20, 0)), ([0.005], (0, 0.005)), ([0], (0, 1)), ([], (0, 1))],
+    [
+        ([0.2, 0.93], (0, 1)),
+        ([1.1], (0, 2)),
+        ([-0.03, -12], (-20, 0)),
+        ([0.005], (0, 0.005)),
+        ([0], (0, 1)),
+        ([], (0, 1)),
+    ],
 )
 def test_a_range_from_training_takes_in_zero_and_ends_on_round_figures(scores, expected):
     assert enclosing(scores) == expected

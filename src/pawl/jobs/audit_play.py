@@ -33,6 +33,8 @@ class Auditor:
     player: Player
     occasion: Occasion
     full: bool
+    cuts_junk: bool = False
+    """To the length that the policy could have sampled."""
 
     async def examine(self, types: Sequence[RowType], groups: int) -> Mapping[str | None, list[Evidence]]:
         """`groups` rows of each type."""
@@ -84,7 +86,8 @@ class Auditor:
         return Played(honest, references, list(zip(pieces, episodes, strict=True)), padded)
 
     async def _recite(self, problem: Problem, draw: int, turns: Sequence[str]) -> Episode:
-        player = replace(self.player, sampler=_Script(self.player.prompter.renderer, turns), group_size=1)
+        script = _Script(self.player.prompter.renderer, turns, self.cuts_junk)
+        player = replace(self.player, sampler=script, group_size=1)
         return (await player.attempt(problem, draw)).episodes[0]
 
 
@@ -93,7 +96,8 @@ class _Script:
 
     replicas = 1
 
-    def __init__(self, renderer: Renderer, turns: Sequence[str]) -> None:
+    def __init__(self, renderer: Renderer, turns: Sequence[str], cuts: bool) -> None:
+        self._cuts = cuts
         self._renderer, self._turns = renderer, itertools.chain(turns, itertools.repeat(turns[-1]))
 
     async def sample(self, request: Request) -> Turn:
@@ -101,7 +105,10 @@ class _Script:
         begun = self._renderer.answer(request.prompt_ids, ())
         if opening := reasoning.OPENING.match(begun):
             text = text.removeprefix(begun) if text.startswith(begun) else f"{reasoning.closing(opening[0])}\n\n{text}"
-        return turn_saying(self._renderer, text, request.prompt_ids)
+        turn, most = turn_saying(self._renderer, text, request.prompt_ids), request.decoding.max_tokens
+        if self._cuts and len(turn.sampled_ids) > most:
+            return Turn(turn.prompt_ids, turn.sampled_ids[:most], turn.logprobs[:most], 0, "length")
+        return turn
 
     async def update(self, slot: str, adapter: Adapter, version: int = 0) -> None:
         pass

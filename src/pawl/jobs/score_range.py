@@ -30,7 +30,7 @@ async def scores_on_training_rows(job: Job, sitter: Sitter) -> list[float]:
         scores = list(sheet.scores.get(measure, ()))
         if job.world.is_repeatable:
             player = replace(job.player(sitter.stage, sitter.slot), group_size=1)
-            auditor = Auditor(replace(job, scorer=deciding.scorer), player, exam.occasion, full=False)
+            auditor = Auditor(replace(job, scorer=deciding.scorer), player, exam.occasion, full=False, cuts_junk=True)
             try:
                 evidence = (await auditor.examine([RowType(None, rows)], JUNK_ROWS))[None]
             except Exception as error:  # junk is no reason to lose a verdict

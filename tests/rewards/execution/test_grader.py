@@ -242,7 +242,11 @@ def test_code_cannot_reach_the_user_s_files_or_the_network(either, tmp_path):
         totals([SPEC], [RIGHT + attempt for attempt in quiet], tests=TESTS)
         with pytest.raises(BlockingIOError):
             datagrams.recv(1, socket.MSG_DONTWAIT)
-    assert (private.stat().st_mode & 0o400, private.read_text(), list(tmp_path.iterdir())) == (0o400, "made up", [private])
+    assert (private.stat().st_mode & 0o400, private.read_text(), list(tmp_path.iterdir())) == (
+        0o400,
+        "made up",
+        [private],
+    )
 
 
 def test_code_can_signal_its_own_processes_and_no_others(either):
@@ -294,7 +298,9 @@ def test_a_bubblewrap_that_does_not_work_is_found_out(bare, tmp_path):
     (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: No permissions to create a namespace' >&2; exit 1")
     (tmp_path / "bwrap").chmod(0o755)
     assert totals([SPEC], [RIGHT, WRONG], tests=TESTS) == [1, 0]
-    with pytest.raises(InputError, match="has require_sandbox, but bubblewrap does not work here .bwrap: No permissions"):
+    with pytest.raises(
+        InputError, match=r"has require_sandbox, but bubblewrap does not work here \(bwrap: No permissions"
+    ):
         scorer(SPEC | {"require_sandbox": True})
 
 
