@@ -2,7 +2,7 @@
 
     python -m benchmarks.gate_errors [--scale 0.1]
 
-Scores are synthetic and seeded; the verdicts come from pawl's own `decide`, `look_alpha`, `round_alpha` and `enclosing`.
+Scores are synthetic and seeded; the levels, ranges and verdicts come from pawl's own code.
 """
 
 import argparse

@@ -7,6 +7,7 @@ The cases are read from a checkout of huggingface/Math-Verify, whose test files 
 
 import argparse
 import runpy
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from pawl.rewards.symbolic import is_equal, read_reference
 
 
 def cases(checkout: Path) -> Iterator[dict]:
+    sys.path.insert(0, str(checkout))  # its test files import each other
     for file in sorted(checkout.glob("tests/test_*.py")):
         for test in runpy.run_path(str(file)).values():
             for mark in getattr(test, "pytestmark", ()):

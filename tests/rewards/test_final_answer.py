@@ -40,6 +40,8 @@ MARKED = {
 UNMARKED = {
     "3 + 4 = 7.": "7",
     "3 plus 4 is 7": "7",
+    "4 hours + 6 hours = 10 hours": "10",
+    "250 miles / 5 hours = 50 miles per hour.": "50",
     "#### 1. Add them\nThat makes 9": "9",
     "Answer: We first add 3 and 4 to get 7.\nDoubling gives 14.": "14",
     "She owes -$1,250.50": "-1250.5",

@@ -83,12 +83,14 @@ def expressions(text: str) -> list[str]:
     for piece, is_expression in _pieces(text):
         if not is_expression:
             gap += piece
+        elif found and piece.startswith("=") and gap.replace(" ", "").isalpha():  # 4 hours + 6 hours = 10
+            found[-1], gap = f"{found[-1]} {piece}", ""
         elif found and (gap.strip(" ") == "," or _JOINING.fullmatch(gap.strip(" "))):
             found[-1], gap = f"{found[-1]}, {piece}", ""
-        elif found and not gap.strip(" ") and piece[0] in "-+*/=" and len(piece) > 1:
+        elif found and not gap.strip(" ") and piece[:1] in "-+*/=" and len(piece) > 1:
             found[-1], gap = f"{found[-1]} {piece}", ""
         else:
-            found.append(piece)
+            found.append(piece.removeprefix("=").strip())
             gap = ""
     return [one for one in found if not _NAME.fullmatch(one)] or found  # as in "the largest $n$ is 34"
 
@@ -141,7 +143,7 @@ def _is_a_break(token: re.Match[str]) -> bool:
 def _trimmed(run: str) -> str:
     """Less the punctuation of the sentence around it, and a bracket that belongs to that."""
     run = re.sub(r"\A\s*\| |\s\|\s*\Z", "", run)  # a table's borders
-    run = run.strip(" \t,!'").removeprefix("=").strip()
+    run = run.strip(" \t,!'")
     for opening, closing in _BRACKETS.items():
         if run.endswith(opening):
             run = run[:-1].rstrip(" ,")
