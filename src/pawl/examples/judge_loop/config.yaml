@@ -2,7 +2,7 @@
 #
 #     pawl improve config.yaml --rounds 2
 #
-# This runs the one-line functions that the model writes, in bubblewrap if that is installed.
+# This runs the one-line functions that the model writes. They are contained, which needs Linux.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 
