@@ -126,7 +126,7 @@ def main() -> None:
 
     tables = [
         (f"Any of {ROUNDS} looks", looks, LOOK_TRIALS, EQUALS),
-        (f"Any of {ROUNDS} looks with no `range`", partial(looks, has_range=False), LOOK_TRIALS, EQUALS | UNBOUNDED),
+        (f"Any of {ROUNDS} looks with no `range`", partial(looks, has_range=False), LOOP_TRIALS, EQUALS | UNBOUNDED),
         (f"Any of {ROUNDS} rounds", loop, LOOP_TRIALS, EQUALS),
     ]
     for title, trial, plan, equals in tables:

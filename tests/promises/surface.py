@@ -1,17 +1,21 @@
-"""All that users can name. After adding to it: `python -m tests.promises.surface`, and keep the new lines."""
+"""All that users can name or read. After adding to it: `python -m tests.promises.surface`, and keep the new lines."""
 
 import inspect
+import tempfile
 from pathlib import Path
 
 import typer
 
 import pawl
 from pawl.cli.main import app
+from tests import tiny
+from tests.promises.outputs import outputs
 
 PROMISED = Path(__file__).with_name("surface.txt")
 
 
-def surface():
+def surface(folder, base):
+    yield from outputs(folder, base)
     for name in pawl.__all__:
         yield f"pawl.{name}"
         if inspect.isfunction(offered := getattr(pawl, name)):
@@ -37,4 +41,6 @@ def _keys(node, path, definitions):
 
 
 if __name__ == "__main__":
-    PROMISED.write_text("".join(f"{line}\n" for line in sorted(set(surface()))))
+    with tempfile.TemporaryDirectory() as name:
+        offered = set(surface(Path(name), tiny.save(Path(name) / "base")))
+    PROMISED.write_text("".join(f"{line}\n" for line in sorted(offered)))
