@@ -21,13 +21,12 @@ from transformers import AutoConfig, AutoTokenizer
 from benchmarks import llama_cpp
 from benchmarks.torch_compile import CompiledSide
 from benchmarks.workloads import ALPHA, MODEL, RANK, Workload, rows
-from pawl.config.settings import ModelConfig, SamplingConfig
-from pawl.jobs.blueprint import Blueprint
-from pawl.jobs.stage import Stage, open_stage
+from pawl.config.schema import ModelConfig, SamplingConfig
 from pawl.model import hardware
-from pawl.model.lora import Adapter, Lora, fresh_adapter
-from pawl.model.targets import linear_layers
-from pawl.sampling.sampler import Request
+from pawl.model.lora import Adapter, Lora, fresh_adapter, linear_layers
+from pawl.runtime.model import ModelRuntime, open_runtime
+from pawl.runtime.spec import ModelSpec
+from pawl.types import Request
 
 WORKLOAD = Workload(prompts_per_step=1, prompt_tokens=67, answer_tokens=160, group_size=16)
 WEIGHTS = {"float32": ("f32",), "bfloat16": ("bf16", "f16")}
@@ -36,9 +35,9 @@ _CPU, _SLOT = torch.device("cpu"), "policy"
 
 
 class PawlSide:
-    def __init__(self, stage: Stage, workload: Workload, rounds: int) -> None:
-        self._stage, self._workload = stage, workload
-        self._adapter = _trained_adapter(stage.blueprint.skeleton)
+    def __init__(self, runtime: ModelRuntime, workload: Workload, rounds: int) -> None:
+        self._runtime, self._workload = runtime, workload
+        self._adapter = _trained_adapter(runtime.spec.meta_model)
         # A prompt for each batch: one that was cached for the long answers alone would make their passes seem faster.
         self._rows = iter(rows(workload, 1 + 2 * rounds, AutoTokenizer.from_pretrained(workload.model)))
 
@@ -53,11 +52,11 @@ class PawlSide:
         return (await self._seconds_for(length) - prompt_seconds) / (length - 1)
 
     async def _seconds_for(self, length: int) -> float:
-        sampler, prompter = self._stage.sampler, self._stage.blueprint.prompter
+        sampler, encoder = self._runtime.sampler, self._runtime.spec.encoder
         await sampler.update(_SLOT, self._adapter)
-        prompt = prompter.encode(next(self._rows)["prompt"])
-        decoding = replace(prompter.decoding, min_tokens=length, max_tokens=length)
-        requests = [Request(prompt, decoding, _SLOT, seed, group=0) for seed in range(self._workload.answers)]
+        prompt = encoder.encode(next(self._rows)["prompt"])
+        params = replace(encoder.params, min_tokens=length, max_tokens=length)
+        requests = [Request(prompt, params, _SLOT, seed, group=0) for seed in range(self._workload.answers)]
         started = time.perf_counter()
         turns = await asyncio.gather(*map(sampler.sample, requests))
         seconds = time.perf_counter() - started
@@ -65,11 +64,11 @@ class PawlSide:
         return seconds
 
 
-def _trained_adapter(skeleton) -> Adapter:
+def _trained_adapter(meta_model) -> Adapter:
     """A fresh one is all zeros on one side, which an engine could skip."""
     generator = torch.Generator().manual_seed(0)
     adapter = {}
-    for path, lora in fresh_adapter(linear_layers(skeleton), RANK, ALPHA, seed=0).items():
+    for path, lora in fresh_adapter(linear_layers(meta_model), RANK, ALPHA, seed=0).items():
         adapter[path] = Lora(lora.down, 0.002 * torch.randn(lora.up.shape, generator=generator), lora.alpha)
     return adapter
 
@@ -84,8 +83,8 @@ async def race(
         sides, peers = {}, {}
         for dtype in dtypes:
             model = ModelConfig(name=workload.model, device="cpu", dtype=dtype)
-            blueprint = Blueprint.of(model, SamplingConfig(max_completion_length=workload.answer_tokens))
-            sides[dtype] = PawlSide(await stack.enter_async_context(open_stage(blueprint)), workload, rounds)
+            spec = ModelSpec.of(model, SamplingConfig(max_completion_length=workload.answer_tokens))
+            sides[dtype] = PawlSide(await stack.enter_async_context(open_runtime(spec)), workload, rounds)
             await sides[dtype].warm_up()
         for weights in dict.fromkeys(name for dtype in dtypes for name in WEIGHTS[dtype]):
             print(f"Choosing llama.cpp's flags for {weights}", flush=True)

@@ -10,9 +10,9 @@ import pawl
 from benchmarks import limit
 from benchmarks.lengths import answer_lengths, ending_in_pawl
 from benchmarks.workloads import Workload, never_ties
-from pawl.config.settings import ModelConfig
-from pawl.model.loading import load_skeleton
-from pawl.sampling.builtin import BuiltinSampler
+from pawl.config.schema import ModelConfig
+from pawl.model.loading import load_meta_model
+from pawl.sampling.engine import BuiltinSampler
 
 
 def evaluate_with_pawl(workload: Workload, dtype: str, data: list[dict]) -> dict:
@@ -34,12 +34,12 @@ def evaluate_with_pawl(workload: Workload, dtype: str, data: list[dict]) -> dict
     with patch.object(BuiltinSampler, "sample", timed_sample), ending_in_pawl(workload, first_step=1):
         pawl.eval(config, rewards=[never_ties], rows=unused, eval_rows=data)
     seconds = moments[-1] - moments[0]
-    skeleton = load_skeleton(ModelConfig(name=workload.model))
+    meta_model = load_meta_model(ModelConfig(name=workload.model))
     return {
         "seconds": seconds,
         "answer_tokens": sum(len(turn.sampled_ids) for turn in turns),
         "phases": [seconds],
-        "work": [limit.work(skeleton, getattr(torch, dtype), [(turn,) for turn in turns])],
+        "work": [limit.work(meta_model, getattr(torch, dtype), [(turn,) for turn in turns])],
     }
 
 

@@ -15,19 +15,17 @@ import torch
 from benchmarks.random_model import write_random_model
 from benchmarks.sides import DEVICE
 from benchmarks.tensor_meter import TensorMeter, as_on_a_gpu
-from pawl.config.settings import Config, ModelConfig
-from pawl.episode import Turn
-from pawl.learn.learner import Learner, token_budget
-from pawl.learn.packing import Example
+from pawl.config.schema import Config, ModelConfig
 from pawl.model import loading
-from pawl.model.lora import BASE, copy_adapter, fresh_adapter, tensors
+from pawl.model.lora import BASE, copy_adapter, fresh_adapter, linear_layers, tensors
+from pawl.model.memory import MemoryEstimate
 from pawl.model.policy import Policy
-from pawl.model.sizing import Footprint
-from pawl.model.targets import linear_layers
 from pawl.sampling.engine import Engine
-from pawl.sampling.sampler import Decoding, Request
+from pawl.sampling.sample import Sequence, Snapshot
 from pawl.sampling.scheduler import Limits
-from pawl.sampling.sequence import Sequence, Snapshot
+from pawl.training.packing import Example
+from pawl.training.step import Learner, token_budget
+from pawl.types import Request, SamplingParams, Turn
 
 ON_GPU = DEVICE.type == "cuda"
 DEPTHS, PROMPT_TOKENS = (2, 3), 256
@@ -49,28 +47,28 @@ def prose(count: int) -> tuple[int, ...]:
 
 def sample(policy: Policy, learner: Learner, job: Job) -> int:
     """The largest pass, which is full of prompts. Returns the bytes of the cache that it fills."""
-    footprint, snapshot = policy.footprint, Snapshot(copy_adapter(learner.adapter, policy.device, policy.dtype), 0)
-    engine = Engine(policy, Limits(footprint.max_batch_size, footprint.cache_tokens, footprint.token_budget), None)
-    prompts = [prose(PROMPT_TOKENS) for _ in range(footprint.token_budget // PROMPT_TOKENS + 1)]
-    engine.step([Sequence(Request(prompt, Decoding(job.episode_tokens), "", 0), snapshot) for prompt in prompts])
+    estimate, snapshot = policy.estimate, Snapshot(copy_adapter(learner.adapter, policy.device, policy.dtype), 0)
+    engine = Engine(policy, Limits(estimate.max_batch_size, estimate.cache_tokens, estimate.token_budget), None)
+    prompts = [prose(PROMPT_TOKENS) for _ in range(estimate.token_budget // PROMPT_TOKENS + 1)]
+    engine.step([Sequence(Request(prompt, SamplingParams(job.episode_tokens), "", 0), snapshot) for prompt in prompts])
     return engine.scheduler.cache.nbytes
 
 
 def train(policy: Policy, learner: Learner, job: Job) -> None:
     """A step on the fullest pack that the budget allows, with at least one whole episode."""
-    prompt, budget = prose(PROMPT_TOKENS), policy.footprint.token_budget
+    prompt, budget = prose(PROMPT_TOKENS), policy.estimate.token_budget
     lengths = [job.episode_tokens - PROMPT_TOKENS]
     while (left := budget - PROMPT_TOKENS - sum(lengths)) > 1:
         lengths.append(min(left, lengths[0]))
     learner.imitate([Example((Turn(prompt, prose(n), (0.0,) * n, 0, "length"),), (1.0,)) for n in lengths], 1e-5)
 
 
-def peaks(settings: ModelConfig, job: Job, footprint: Footprint) -> list[int]:
+def peaks(settings: ModelConfig, job: Job, estimate: MemoryEstimate) -> list[int]:
     """In bytes: for training, and for sampling without its cache. Each grows with the depth at a rate of its own."""
     model = loading.load_model(settings, DEVICE, torch.bfloat16)
     with ExitStack() as stack:
         policy = Policy(model) if ON_GPU else stack.enter_context(as_on_a_gpu(model))
-        policy.footprint = footprint
+        policy.estimate = estimate
         held = [*model.parameters(), *model.buffers()]
         held += [weight.quant_state.absmax for weight in held if getattr(weight, "quant_state", None)]
         meter = None if ON_GPU else stack.enter_context(TensorMeter())
@@ -98,19 +96,19 @@ def row(name: str, job: Job, folder: Path) -> str:
         return ModelConfig(name=str(folder), quantize="4bit", init_kwargs={"num_hidden_layers": layers})
 
     write_random_model(name, folder, layers=job.layers if ON_GPU else max(DEPTHS))
-    skeleton, cap = loading.load_skeleton(settings(job.layers)), job.gigabytes * 10**9
-    footprint = replace(Footprint.of(skeleton, DEVICE, torch.bfloat16), on_cpu=False, memory=cap)
+    meta_model, cap = loading.load_meta_model(settings(job.layers)), job.gigabytes * 10**9
+    estimate = replace(MemoryEstimate.of(meta_model, DEVICE, torch.bfloat16), on_cpu=False, memory=cap)
     if ON_GPU:
         torch.cuda.set_per_process_memory_fraction(min(1.0, cap / torch.cuda.mem_get_info()[1]))
-        found = peaks(settings(job.layers), job, footprint)
+        found = peaks(settings(job.layers), job, estimate)
     else:
-        shallow, deeper = (peaks(settings(depth), job, footprint) for depth in DEPTHS)
+        shallow, deeper = (peaks(settings(depth), job, estimate) for depth in DEPTHS)
         found = [b + (b - a) * (job.layers - DEPTHS[1]) for a, b in zip(shallow, deeper, strict=True)]
 
-    packed = max(job.episode_tokens, token_budget(Config(model=settings(1)).train, footprint))
-    size = sum(tensor.numel() for tensor in tensors(fresh_adapter(linear_layers(skeleton), 16, 32, 0)))
-    checkpointing = footprint.needs_checkpointing(packed)
-    excess = footprint.peak(size, 0, packed, checkpointing) / found[0] - 1
+    packed = max(job.episode_tokens, token_budget(Config(model=settings(1)).train, estimate))
+    size = sum(tensor.numel() for tensor in tensors(fresh_adapter(linear_layers(meta_model), 16, 32, 0)))
+    checkpointing = estimate.needs_checkpointing(packed)
+    excess = estimate.peak(size, 0, packed, checkpointing) / found[0] - 1
     training, sampling = (f"{peak / 1e9:.1f} GB" for peak in found)
     title = f"{name}, {job.episode_tokens:,} tokens, {job.gigabytes} GB"
     return f"| {title} | {packed:,}{', checkpointed' * checkpointing} | {training} | {excess:+.0%} | {sampling} |"

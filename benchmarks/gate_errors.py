@@ -13,12 +13,9 @@ from functools import partial
 import numpy as np
 from numpy.random import Generator
 
-from pawl.jobs.score_range import ROWS as TRAINING_ROWS
-from pawl.verdict.bounds import Floats, Range, enclosing
-from pawl.verdict.budget import look_alpha, round_alpha
-from pawl.verdict.decision import decide
-from pawl.verdict.evidence import Metric
-from pawl.verdict.record import Outcome
+from pawl.commands.evaluate import RANGE_ROWS
+from pawl.evaluation.stats import Floats, Range, enclosing
+from pawl.evaluation.verdict import Outcome, PairedScores, decide, look_alpha, round_alpha
 
 Candidate = Callable[[Generator, Floats], Floats]
 """Draws a candidate's scores, given the incumbent's."""
@@ -73,7 +70,7 @@ def promotes(before: Floats, after: Floats, alpha: float, range: Range = (0, 1))
 
     The result is the same, because a smaller alpha never gives a higher lower bound.
     """
-    metrics = [Metric("score", before.tolist(), after.tolist(), range)]
+    metrics = [PairedScores("score", before.tolist(), after.tolist(), range)]
     levels = [level for level in (0.4, 0.1, 0.025, 0.006) if level > 2 * alpha]
     return all(decide(metrics, alpha=level).promoted for level in (*levels, alpha))
 
@@ -88,7 +85,7 @@ def looks(rng: Generator, rows: int, incumbent: Incumbent, candidate: Candidate,
     before = incumbent(rng, rows)
 
     def look(number: int) -> bool:
-        training = incumbent(rng, TRAINING_ROWS)
+        training = incumbent(rng, RANGE_ROWS)
         bounds = (0, 1) if has_range else enclosing([*training, *candidate(rng, training)])
         return promotes(before, candidate(rng, before), look_alpha(ALPHA, number), bounds)
 

@@ -10,7 +10,7 @@ import tempfile
 from collections import Counter
 
 import pawl
-from tests.chat.servers import FaultyProxy, serving
+from tests.rewards.llm.servers import FaultyProxy, serving
 
 POLICY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOPICS = ("rain", "bread", "a bicycle", "the moon", "a library", "a cat", "winter", "coffee")

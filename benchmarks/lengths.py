@@ -13,7 +13,7 @@ from dataclasses import replace
 from unittest.mock import patch
 
 from benchmarks.workloads import Workload
-from pawl.sampling.builtin import BuiltinSampler
+from pawl.sampling.engine import BuiltinSampler
 
 _WARM_UP_DIVISOR = 16
 

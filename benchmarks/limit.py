@@ -13,8 +13,7 @@ from math import prod
 import numpy as np
 import torch
 
-from pawl.model.lora import shape_of
-from pawl.model.targets import linear_layers
+from pawl.model.lora import linear_layers, shape_of
 from pawl.model.trie import build_trie
 
 _QUANTIZED_BYTES = {"4bit": 0.5 + 4 / 64, "8bit": 1}  # 4-bit weights have a float32 scale for every 64
@@ -69,10 +68,10 @@ class _Costs:
     """A sequence's recurrent state, in float32, and its convolutions' last inputs."""
 
     @classmethod
-    def of(cls, skeleton, dtype: torch.dtype, quantize: str | None) -> "_Costs":
-        config = skeleton.config.get_text_config()
-        body = sum(prod(shape_of(layer)) for layer in linear_layers(skeleton).values())
-        head = skeleton.get_output_embeddings().weight.numel()
+    def of(cls, meta_model, dtype: torch.dtype, quantize: str | None) -> "_Costs":
+        config = meta_model.config.get_text_config()
+        body = sum(prod(shape_of(layer)) for layer in linear_layers(meta_model).values())
+        head = meta_model.get_output_embeddings().weight.numel()
         width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         linear = (getattr(config, "layer_types", None) or []).count("linear_attention")
         full = config.num_hidden_layers - linear
@@ -93,9 +92,9 @@ class _Costs:
         )
 
 
-def work(skeleton, dtype: torch.dtype, episodes, quantize: str | None = None) -> dict:
+def work(meta_model, dtype: torch.dtype, episodes, quantize: str | None = None) -> dict:
     """What a step's episodes, each a tuple of turns, demand. `passes` has each decoding step's FLOPs and bytes."""
-    costs = _Costs.of(skeleton, dtype, quantize)
+    costs = _Costs.of(meta_model, dtype, quantize)
     turns = [(number, turn) for episode in episodes for number, turn in enumerate(episode)]
     _, paths = build_trie([turn.prompt_ids + turn.sampled_ids[:-1] for _, turn in turns])
     slots = 1 + max(int(path.max()) for path in paths)

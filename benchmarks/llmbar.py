@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from pawl.config.yaml_text import format_yaml
+from pawl.config.raw import format_yaml
 
 JUDGES = {
     "probability": {"rubric": "Does the answer do what the user asked?", "labels": {"Yes": 1, "No": 0}},

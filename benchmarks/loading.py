@@ -21,7 +21,7 @@ from pathlib import Path
 
 from openpyxl import Workbook
 
-from pawl.config.settings import DataConfig
+from pawl.config.schema import DataConfig
 from pawl.data.splits import load_splits
 
 FORMATS = ("csv", "jsonl", "xlsx")

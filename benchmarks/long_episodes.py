@@ -17,18 +17,16 @@ import torch
 
 from benchmarks.child import run_python
 from benchmarks.random_model import SHAPES, write_random_model
-from pawl.config.settings import Config, ModelConfig
-from pawl.episode import Turn
-from pawl.learn.learner import Learner
-from pawl.learn.packing import Example
+from pawl.config.schema import Config, ModelConfig
 from pawl.model import hardware, loading
-from pawl.model.lora import BASE, fresh_adapter
+from pawl.model.lora import BASE, fresh_adapter, linear_layers
 from pawl.model.policy import Policy
-from pawl.model.targets import linear_layers
 from pawl.sampling.engine import Engine
-from pawl.sampling.sampler import Decoding, Request
+from pawl.sampling.sample import Sequence, Snapshot
 from pawl.sampling.scheduler import Limits
-from pawl.sampling.sequence import Sequence, Snapshot
+from pawl.training.packing import Example
+from pawl.training.step import Learner
+from pawl.types import Request, SamplingParams, Turn
 
 EPISODES, DECODED_TOKENS = 8, 32
 
@@ -39,9 +37,9 @@ def prose(count: int) -> tuple[int, ...]:
 
 def sample(policy: Policy, adapter, tokens: int) -> int:
     """Episodes that share nothing, of which the last tokens are decoded. Returns the most tokens that were cached."""
-    footprint, snapshot = policy.footprint, Snapshot(adapter, 0)
-    engine = Engine(policy, Limits(footprint.max_batch_size, footprint.cache_tokens, footprint.token_budget), None)
-    requests = [Request(prose(tokens - DECODED_TOKENS), Decoding(DECODED_TOKENS), "", 0) for _ in range(EPISODES)]
+    estimate, snapshot = policy.estimate, Snapshot(adapter, 0)
+    engine = Engine(policy, Limits(estimate.max_batch_size, estimate.cache_tokens, estimate.token_budget), None)
+    requests = [Request(prose(tokens - DECODED_TOKENS), SamplingParams(DECODED_TOKENS), "", 0) for _ in range(EPISODES)]
     sequences = [Sequence(request, snapshot) for request in requests]
     engine.step(sequences)
     cached = 0
@@ -76,7 +74,7 @@ def measure(model: str, phase: str, tokens: int) -> dict:
     run, adapter = {"sample": sample, "train": train}[phase], fresh_adapter(linear_layers(policy.model), 16, 32, 0)
     run(policy, adapter, 2 * DECODED_TOKENS)  # brings in the libraries' code
     with growth(found):
-        found["cache"] = run(policy, adapter, tokens) * policy.footprint.cache_per_token
+        found["cache"] = run(policy, adapter, tokens) * policy.estimate.cache_per_token
     return found
 
 

@@ -6,7 +6,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from pawl.model.ordinary_text import PASSAGES
+from pawl.model.policy import PASSAGES
 
 
 def _shape(architecture: str, vocabulary: int, width: int, inner: int, layers: int, heads: int, keys: int, **more):

@@ -70,9 +70,9 @@ def measure(trial: Trial, seconds: float | None = None) -> Result:
 def with_pawl(trial, data, tick):
     """`pawl.train` as a user calls it, logs and all. Returns what only this side has to report."""
     import pawl
-    from pawl.config.settings import ModelConfig
-    from pawl.learn.learner import Learner
-    from pawl.model.loading import load_skeleton
+    from pawl.config.schema import ModelConfig
+    from pawl.model.loading import load_meta_model
+    from pawl.training.step import Learner
 
     workload, lines, batches, step = trial.workload, [], [], Learner.step
 
@@ -106,11 +106,11 @@ def with_pawl(trial, data, tick):
     with tempfile.TemporaryDirectory() as folder, patch.object(Learner, "step", noted_step), ending_in_pawl(workload):
         trained = pawl.train(config, *overrides, f"run.dir={folder}", rewards=[never_ties], rows=data)
         manifest = json.loads((trained.run_dir / "run.json").read_text())
-    skeleton = load_skeleton(ModelConfig(name=workload.model))
+    meta_model = load_meta_model(ModelConfig(name=workload.model))
     return {
         "phases": [fmean(line[key] for line in lines[1:]) for key in ("sample_seconds", "train_seconds")],
         "work": [
-            limit.work(skeleton, getattr(torch, trial.dtype), episodes, workload.quantize) for episodes in batches[1:]
+            limit.work(meta_model, getattr(torch, trial.dtype), episodes, workload.quantize) for episodes in batches[1:]
         ],
         "estimate": pawl.check(config, *overrides, rewards=[never_ties], rows=data).memory_gb,
         "kernels": manifest.get("hardware", {}).get("kernels"),

@@ -12,7 +12,7 @@ import pawl
 from benchmarks.sides import DEVICE, Trial
 from benchmarks.step_time import add_peer_arguments, at_its_best
 from benchmarks.workloads import MODEL, Workload
-from pawl.config.yaml_text import format_yaml
+from pawl.config.raw import format_yaml
 from pawl.model import hardware
 
 LABELS = {

@@ -7,19 +7,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pawl.config.envs import EpisodeLimits
-from pawl.config.settings import Config
-from pawl.envs.env import Env, RowWorld, Step
-from pawl.episode import Row, Tokens, Turn
-from pawl.jobs.blueprint import Blueprint
-from pawl.jobs.stage import Stage, open_stage
-from pawl.learn.learner import Learner
-from pawl.learn.packing import Example
+from pawl.config.schema import Config
+from pawl.envs.single import RowEnvBuilder
 from pawl.model import hardware
-from pawl.model.lora import BASE, fresh_adapter
-from pawl.model.ordinary_text import PASSAGES
-from pawl.model.targets import linear_layers
-from pawl.rollout.player import Player
-from pawl.sampling.sampler import Decoding, Request
+from pawl.model.lora import BASE, fresh_adapter, linear_layers
+from pawl.model.policy import PASSAGES
+from pawl.rollout import Rollouts
+from pawl.runtime.model import ModelRuntime, open_runtime
+from pawl.runtime.spec import ModelSpec
+from pawl.training.packing import Example
+from pawl.training.step import Learner
+from pawl.types import Env, Request, Row, SamplingParams, Step, Tokens, Turn
 
 TURNS, GROUP_SIZE, TURN_TOKENS, REPLY_WORDS = 8, 4, 8, 7
 _WORDS = " ".join(PASSAGES[1:]).split()
@@ -47,9 +45,9 @@ class Prose(Env):
 
 
 class Bench:
-    def __init__(self, stage: Stage, learner: Learner) -> None:
-        self._stage, self._learner, self._seen = stage, learner, []
-        embedding = stage.policy.model.get_input_embeddings()
+    def __init__(self, runtime: ModelRuntime, learner: Learner) -> None:
+        self._runtime, self._learner, self._seen = runtime, learner, []
+        embedding = runtime.policy.model.get_input_embeddings()
         embedding.register_forward_hook(lambda _, inputs, __: self._count(inputs[0]))
 
     def _count(self, tokens) -> None:
@@ -63,15 +61,17 @@ class Bench:
         return result, Cost(sum(self._seen), time.perf_counter() - started)
 
     async def play(self) -> list[tuple[Turn, ...]]:
-        sampler, prompter = self._stage.sampler, self._stage.blueprint.prompter
+        sampler, encoder = self._runtime.sampler, self._runtime.spec.encoder
         limits = EpisodeLimits(use="prose", max_turns=TURNS)
-        player = Player(sampler, prompter, RowWorld(Prose), limits, "policy", prompter.decoding, GROUP_SIZE, seed=0)
-        group = await player.play(Row({}, "benchmark", ({"role": "user", "content": PASSAGES[0]},), True), draw=0)
+        rollouts = Rollouts(
+            sampler, encoder, RowEnvBuilder(Prose), limits, "policy", encoder.decoding, GROUP_SIZE, seed=0
+        )
+        group = await rollouts.play(Row({}, "benchmark", ({"role": "user", "content": PASSAGES[0]},), True), draw=0)
         return [episode.turns for episode in group.episodes]
 
     async def sample(self, batches: Sequence[Sequence[Tokens]], tokens: int) -> list[list[Turn]]:
         """One batch after another. Each starts from an empty cache, and its prompts share what they can."""
-        sample, decoding, turns = self._stage.sampler.sample, Decoding(tokens), []
+        sample, decoding, turns = self._runtime.sampler.sample, SamplingParams(tokens), []
         for prompts in batches:
             requests = (Request(prompt, decoding, "policy", seed) for seed, prompt in enumerate(prompts))
             turns.append(await asyncio.gather(*map(sample, requests)))
@@ -81,7 +81,7 @@ class Bench:
         """The learning rate is 0, so that every side runs the same model."""
         for episodes in batches:
             examples = [Example(turns, ((-1.0) ** index,) * len(turns)) for index, turns in enumerate(episodes)]
-            await self._stage.worker(self._learner.step, examples, 0.0)
+            await self._runtime.model_thread(self._learner.step, examples, 0.0)
 
     async def as_single_turns(self, batches: Sequence[Sequence[Tokens]], tokens: int) -> tuple[Cost, Cost]:
         turns, sampling = await self.measured(self.sample(batches, tokens))
@@ -93,12 +93,12 @@ async def measure(model: str) -> tuple[int, dict[str, tuple[Cost, Cost]]]:
     """The distinct tokens in a group of episodes, and each side's cost in sampling and in training."""
     lengths = {"max_completion_length": TURN_TOKENS, "min_completion_length": TURN_TOKENS}
     config = Config(model={"name": model}, sampling=lengths, train={"token_budget": 4096})  # one pack for a group
-    async with open_stage(Blueprint.of(config.model, config.sampling)) as stage:
-        policy = stage.policy
+    async with open_runtime(ModelSpec.of(config.model, config.sampling)) as runtime:
+        policy = runtime.policy
         print(f"{model}, {hardware.dtype_name(policy.dtype)}, {hardware.describe(policy.device)}")
-        adapter = await stage.worker(fresh_adapter, linear_layers(policy.model), 16, 32, 0)
-        await stage.sampler.update("policy", adapter)
-        bench = Bench(stage, await stage.worker(Learner, policy, adapter, BASE, config))
+        adapter = await runtime.model_thread(fresh_adapter, linear_layers(policy.model), 16, 32, 0)
+        await runtime.sampler.update("policy", adapter)
+        bench = Bench(runtime, await runtime.model_thread(Learner, policy, adapter, BASE, config))
         await bench.as_single_turns([[tuple(range(10, 40))] * GROUP_SIZE], TURN_TOKENS)  # a warm-up
 
         episodes, sampling = await bench.measured(bench.play())

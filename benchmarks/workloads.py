@@ -4,7 +4,7 @@ import random
 import re
 from dataclasses import dataclass, replace
 
-from pawl.model.ordinary_text import PASSAGES
+from pawl.model.policy import PASSAGES
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANK, ALPHA = 16, 32

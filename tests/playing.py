@@ -2,11 +2,10 @@
 
 import asyncio
 
-from pawl.config.settings import ModelConfig, SamplingConfig
-from pawl.episode import Row, Turn
+from pawl.config.schema import ModelConfig, SamplingConfig
 from pawl.model.renderer import Renderer
-from pawl.rollout.player import Player
-from pawl.rollout.prompter import Prompter
+from pawl.rollout import PromptEncoder, Rollouts
+from pawl.types import Row, Turn
 from tests import tiny
 
 BOS, EOS, START, END = range(4)
@@ -21,9 +20,9 @@ def row(prompt="Go", system=None, tools=(), **values):
     return Row(values, "rows.jsonl:1", tuple(messages), True, tools)
 
 
-def prompter(template=tiny.CHAT_TEMPLATE, max_total_tokens=None, **sampling):
+def encoder(template=tiny.CHAT_TEMPLATE, max_total_tokens=None, **sampling):
     renderer = Renderer(tiny.tokenizer(template), ModelConfig(name="tiny"))
-    return Prompter(renderer, SamplingConfig(**sampling), None, max_total_tokens)
+    return PromptEncoder(renderer, SamplingConfig(**sampling), None, max_total_tokens)
 
 
 class Actor:
@@ -37,19 +36,19 @@ class Actor:
         if request.conversation is not None:
             self.open[request.conversation] = index + 1
         line = self._lines[min(index, len(self._lines) - 1)]
-        ids = (*self._tokenizer.encode(line, add_special_tokens=False), END)[: request.decoding.max_tokens]
+        ids = (*self._tokenizer.encode(line, add_special_tokens=False), END)[: request.params.max_tokens]
         return Turn(request.prompt_ids, ids, (0.0,) * len(ids), 0, "eos" if ids[-1] == END else "length")
 
     def forget(self, conversation):
         self.open.pop(conversation, None)
 
 
-def play(world, limits, lines, problem=None, size=1, **settings):
+def play(env_builder, limits, lines, problem=None, size=1, **settings):
     """The episodes of one group."""
-    prompts = prompter(max_total_tokens=limits.max_total_tokens, **settings)
+    prompts = encoder(max_total_tokens=limits.max_total_tokens, **settings)
     actor = Actor(prompts.renderer.tokenizer, lines)
-    player = Player(actor, prompts, world, limits, "policy", prompts.decoding, size, seed=0)
-    group = asyncio.run(player.play(problem or row(), 0))
+    rollouts = Rollouts(actor, prompts, env_builder, limits, "policy", prompts.params, size, seed=0)
+    group = asyncio.run(rollouts.play(problem or row(), 0))
     assert not actor.open
     return group.episodes
 

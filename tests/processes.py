@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 forks = multiprocessing.get_context("forkserver")
-forks.set_forkserver_preload(["tests.tiny", "pawl.jobs.improve", "transformers.models.llama.modeling_llama"])
+forks.set_forkserver_preload(["tests.tiny", "pawl.commands.train", "transformers.models.llama.modeling_llama"])
 
 
 class Forked:

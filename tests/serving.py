@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import httpx
 
-from pawl.jobs.serve import serving
-from tests.chat import servers
+from pawl.commands.sample import serving
+from tests.rewards.llm import servers
 
 
 @contextmanager

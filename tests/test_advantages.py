@@ -1,7 +1,7 @@
 import pytest
 
 from pawl.advantages import is_tied, with_advantages
-from pawl.episode import Episode, Group
+from pawl.types import Episode, Group
 
 
 def group(*rewards):

@@ -29,9 +29,9 @@ from benchmarks.random_model import SHAPES, write_random_model
 from benchmarks.tensor_meter import TensorMeter
 from benchmarks.workloads import GPU_WORKLOADS, WORKLOADS, Workload, rows
 from pawl.model import hardware
-from pawl.model.sizing import Footprint
-from pawl.sampling.builtin import BuiltinSampler
-from pawl.sampling.sampler import Decoding, Request
+from pawl.model.memory import MemoryEstimate
+from pawl.sampling.engine import BuiltinSampler
+from pawl.types import Request, SamplingParams
 from tests import tiny
 
 
@@ -121,8 +121,8 @@ def test_the_limit_reads_fewer_bytes_of_a_quantised_body():
 @pytest.mark.parametrize(("shape", "billions"), [("qwen3-4b", 4.02), ("qwen3.5-4b", 4.21), ("3b", 3.09)])
 def test_the_gpu_shapes_have_their_models_size(shape, billions):
     with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[shape]))
-    assert skeleton.num_parameters() / 1e9 == pytest.approx(billions, abs=0.01)
+        meta_model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[shape]))
+    assert meta_model.num_parameters() / 1e9 == pytest.approx(billions, abs=0.01)
 
 
 def test_uneven_answers_span_their_range_and_pawl_is_told_only_the_limit(monkeypatch):
@@ -131,12 +131,12 @@ def test_uneven_answers_span_their_range_and_pawl_is_told_only_the_limit(monkeyp
     assert (len(set(lengths)), min(lengths), max(lengths)) == (64, 300, 2048)
 
     async def echo(_, request):
-        return request.decoding
+        return request.params
 
     monkeypatch.setattr(BuiltinSampler, "sample", echo)
     with ending_in_pawl(workload, first_step=1):
-        decoding = asyncio.run(BuiltinSampler.sample(None, Request((1,), Decoding(8192), "policy", 0, group=0)))
-    assert (decoding.min_tokens, decoding.max_tokens) == (lengths[0], 8192)
+        params = asyncio.run(BuiltinSampler.sample(None, Request((1,), SamplingParams(8192), "policy", 0, group=0)))
+    assert (params.min_tokens, params.max_tokens) == (lengths[0], 8192)
 
 
 @pytest.mark.parametrize("side", ["pawl", "plain", "trl"])
@@ -221,14 +221,14 @@ def test_a_child_that_fails_or_outlasts_its_time_is_reported():
 @pytest.mark.skipif(os.name != "posix", reason="the stand-in is a script")
 def test_the_decoding_benchmark_gives_llama_cpp_each_type_of_weights_at_its_best(model, tmp_path):
     pytest.importorskip("gguf")
-    from benchmarks import decoding
+    from benchmarks import params
 
     program = tmp_path / "llama-batched-bench"
     seconds = "4 if {'off', '-kvu'} <= set(sys.argv) else 8"
     program.write_text(f"#!{sys.executable} -S\nimport json, sys\nprint(json.dumps({{'t_tg': {seconds}}}))")
     program.chmod(0o755)
-    workload = replace(decoding.WORKLOAD, model=model, answer_tokens=4)
-    table = decoding.table(*asyncio.run(decoding.race(workload, ["float32", "bfloat16"], program, rounds=1)))
+    workload = replace(params.WORKLOAD, model=model, answer_tokens=4)
+    table = params.table(*asyncio.run(params.race(workload, ["float32", "bfloat16"], program, rounds=1)))
     assert "| pawl, float32 |" in table and "| pawl, bfloat16 |" in table
     assert all(f"| llama.cpp, {weights}, `-fa off -kvu` | 1000.0 |" in table for weights in ("f32", "bf16", "f16"))
 
@@ -257,7 +257,7 @@ def test_the_tensor_meter_counts_what_is_alive_at_once_and_views_not_at_all():
 def test_the_benchmark_of_what_fits_gives_a_row(tmp_path, monkeypatch):
     pytest.importorskip("bitsandbytes")
     pytest.importorskip("triton")
-    monkeypatch.setattr(Footprint, "token_budget", 400)
+    monkeypatch.setattr(MemoryEstimate, "token_budget", 400)
     assert "300 tokens, 2 GB | 400 | 0.0 GB |" in fit.row("tiny", fit.Job(8, 300, 2), tmp_path)
 
 

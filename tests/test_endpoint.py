@@ -7,7 +7,7 @@ import pytest
 from pawl import endpoint
 from pawl.endpoint import Endpoint, Refused, Unavailable
 from pawl.errors import InputError
-from tests.chat.servers import HANG_UP, STALL, Response, in_turn, refusal, serving
+from tests.rewards.llm.servers import HANG_UP, STALL, Response, in_turn, refusal, serving
 
 GOOD = Response({"value": 7})
 

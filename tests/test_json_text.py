@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pawl.json_text import last_json_object
+from pawl.text import last_json_object
 
 awkward = st.text('{}[]":,\\ \na1')
 values = st.recursive(

@@ -1,6 +1,6 @@
 import pytest
 
-from pawl.reasoning import after_reasoning, spoken
+from pawl.text import after_reasoning, spoken
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from pawl.threads import Worker, all_of, cancel, on_calling_thread, on_daemon_thread, run, to_the_end
+from pawl.threads import ModelThread, all_of, cancel, on_calling_thread, on_daemon_thread, run, to_the_end
 
 
 def test_jobs_that_are_cancelled_all_finish_cleaning_up():
@@ -47,8 +47,8 @@ def test_saving_on_the_way_out_survives_further_cancellations():
 @pytest.mark.parametrize("start", [run, asyncio.run])
 def test_a_stop_iteration_on_any_thread_is_an_error_and_not_an_endless_wait(start):
     async def main():
-        with Worker() as worker:
-            for on_a_thread in (worker, on_calling_thread, on_daemon_thread):
+        with ModelThread() as model_thread:
+            for on_a_thread in (model_thread, on_calling_thread, on_daemon_thread):
                 with pytest.raises(RuntimeError, match="StopIteration"):
                     await asyncio.wait_for(on_a_thread(iter(()).__next__), 10)
 

@@ -4,9 +4,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
-from pawl.episode import Turn
-from pawl.model.lora import Lora, fresh_adapter
-from pawl.model.targets import linear_layers
+from pawl.model.lora import Lora, fresh_adapter, linear_layers
+from pawl.types import Turn
 
 VOCABULARY = 264
 CHAT_TEMPLATE = (

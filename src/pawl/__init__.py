@@ -10,20 +10,14 @@ from pawl.errors import InputError, PawlError, RunError
 from pawl.version import __version__
 
 if TYPE_CHECKING:
-    from pawl.jobs.audit import audit
-    from pawl.jobs.check import check
-    from pawl.jobs.convert import convert
-    from pawl.jobs.eval import eval
-    from pawl.jobs.export import export
-    from pawl.jobs.gate import gate
-    from pawl.jobs.improve import improve
-    from pawl.jobs.init import init
-    from pawl.jobs.report import report
-    from pawl.jobs.sample import sample
-    from pawl.jobs.schema import schema
-    from pawl.jobs.serve import serve
-    from pawl.jobs.sft import sft
-    from pawl.jobs.train import train
+    from pawl.commands.audit import audit
+    from pawl.commands.check import check
+    from pawl.commands.evaluate import eval, gate
+    from pawl.commands.export import export
+    from pawl.commands.improve import improve
+    from pawl.commands.project import convert, init, report, schema
+    from pawl.commands.sample import sample, serve
+    from pawl.commands.train import sft, train
     from pawl.rewards.decorator import reward
 
 __all__ = [
@@ -49,13 +43,31 @@ __all__ = [
 ]
 
 
+_MODULES = {
+    "audit": "commands.audit",
+    "check": "commands.check",
+    "convert": "commands.project",
+    "eval": "commands.evaluate",
+    "export": "commands.export",
+    "gate": "commands.evaluate",
+    "improve": "commands.improve",
+    "init": "commands.project",
+    "report": "commands.project",
+    "reward": "rewards.decorator",
+    "sample": "commands.sample",
+    "schema": "commands.project",
+    "serve": "commands.sample",
+    "sft": "commands.train",
+    "train": "commands.train",
+}
+
+
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in _MODULES:
         raise AttributeError(f"module 'pawl' has no attribute {name!r}")
-    if name == "reward":
-        return importlib.import_module("pawl.rewards.decorator").reward
-    importlib.import_module("pawl.jobs.progress").print_unless_configured()
-    return getattr(importlib.import_module(f"pawl.jobs.{name}"), name)
+    if name != "reward":
+        importlib.import_module("pawl.runs.logs").print_unless_configured()
+    return getattr(importlib.import_module(f"pawl.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from statistics import fmean, stdev
 from typing import Literal
 
-from pawl.episode import Group
+from pawl.types import Group
 
 
 def scores(groups: Iterable[Group]) -> list[float]:

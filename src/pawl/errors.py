@@ -1,7 +1,8 @@
-"""The ways in which a command ends badly. Each has an exit code and a message written for the user."""
+"""The ways in which a command ends badly, and warnings that are given once."""
 
 import difflib
-from collections.abc import Iterable
+import logging
+from collections.abc import Hashable, Iterable
 
 
 class PawlError(Exception):
@@ -27,3 +28,15 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the choice closest to `word`. Empty if none is close."""
     close = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean {close[0]}?" if close else ""
+
+
+class WarnOnce:
+    """Logs the first warning of each kind. One that is silenced, as during an audit, is not the first."""
+
+    def __init__(self, log: logging.Logger) -> None:
+        self._log, self._given = log, set[Hashable]()
+
+    def __call__(self, message: str, *arguments: object, kind: Hashable = None) -> None:
+        if kind not in self._given and self._log.isEnabledFor(logging.WARNING):
+            self._given.add(kind)
+            self._log.warning(message, *arguments)

@@ -1,7 +1,7 @@
 """Which thread runs what.
 
 A job uses three. The event loop has its own, so that pawl works where a loop is already running, as in a notebook.
-A `Worker` owns the model. The thread that called pawl is kept for the user's synchronous functions, because
+A `ModelThread` owns the model. The thread that called pawl is kept for the user's synchronous functions, because
 much existing reward code (`signal.alarm`, SQLite connections) works only where it was imported.
 """
 
@@ -16,44 +16,63 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_Errands = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
-_errands: contextvars.ContextVar[_Errands | None] = contextvars.ContextVar("errands", default=None)
+_Calls = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
+_calls: contextvars.ContextVar[_Calls | None] = contextvars.ContextVar("errands", default=None)
+
+
+class EventLoop:
+    """A command's one event loop. It runs on a thread of its own, and only during `run`."""
+
+    def __init__(self) -> None:
+        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+
+    def run(self, job: Coroutine[Any, Any, T]) -> T:
+        """Run `job` to its end, and serve its `on_calling_thread` calls meanwhile."""
+        calls: _Calls = queue.SimpleQueue()
+        started: Future[asyncio.Task[Any]] = Future()
+        outcome: Future[T] = Future()
+
+        async def main() -> T:
+            _calls.set(calls)
+            task = asyncio.ensure_future(job)
+            started.set_result(task)
+            return await task
+
+        def host_loop() -> None:
+            _settle(outcome, lambda: self._runner.run(main()), BaseException)
+            calls.put(None)
+
+        thread = threading.Thread(target=host_loop, name="pawl-loop", daemon=True)
+        thread.start()
+        try:
+            _serve(calls, Exception)
+        except BaseException:
+            task = started.result()
+            if not task.done():
+                task.get_loop().call_soon_threadsafe(task.cancel)
+            thread.join()
+            raise
+        return outcome.result()
+
+    def __enter__(self) -> "EventLoop":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._runner.get_loop().is_running():  # as it still is after a second Ctrl-C
+            on_passing_thread(self._runner.close)
 
 
 def run(job: Coroutine[Any, Any, T]) -> T:
-    """Run `job` to its end, and serve its `on_calling_thread` calls meanwhile."""
-    errands: _Errands = queue.SimpleQueue()
-    started: Future[asyncio.Task[Any]] = Future()
-    outcome: Future[T] = Future()
-
-    async def main() -> T:
-        _errands.set(errands)
-        task = asyncio.ensure_future(job)
-        started.set_result(task)
-        return await task
-
-    def host_loop() -> None:
-        _settle(outcome, lambda: asyncio.run(main()), BaseException)
-        errands.put(None)
-
-    thread = threading.Thread(target=host_loop, name="pawl-loop", daemon=True)
-    thread.start()
-    try:
-        _serve(errands, Exception)
-    except BaseException:
-        if not (task := started.result()).done():
-            task.get_loop().call_soon_threadsafe(task.cancel)
-        thread.join()
-        raise
-    return outcome.result()
+    with EventLoop() as loop:
+        return loop.run(job)
 
 
 async def on_calling_thread(function: Callable[[], T]) -> T:
     """Call `function` on the thread that entered `run`, or on any spare thread under a loop that is not ours."""
-    if (errands := _errands.get()) is None:
+    if (calls := _calls.get()) is None:
         return await asyncio.to_thread(_call, function)
     result: Future[T] = Future()
-    errands.put((function, result))
+    calls.put((function, result))
     return await asyncio.wrap_future(result)
 
 
@@ -66,7 +85,7 @@ class DaemonThread:
     """For user code that may get stuck: Python would wait at exit for a pool's thread. Calls run in order."""
 
     def __init__(self) -> None:
-        self._errands: _Errands = queue.SimpleQueue()
+        self._errands: _Calls = queue.SimpleQueue()
         threading.Thread(target=_serve, args=(self._errands, BaseException), name="pawl-user", daemon=True).start()
 
     def __call__(self, function: Callable[[], T]) -> asyncio.Future[T]:
@@ -109,28 +128,15 @@ async def cancel(tasks: Collection[asyncio.Future[Any]]) -> None:
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
-class Slots:
-    """A limit on calls at once. A semaphore serves only one event loop, and a job can outlive several."""
-
-    def __init__(self, count: int) -> None:
-        self._count = count
-        self._current: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
-
-    def __call__(self) -> asyncio.Semaphore:
-        if (loop := asyncio.get_running_loop()) not in self._current:
-            self._current = {loop: asyncio.Semaphore(self._count)}
-        return self._current[loop]
-
-
 def on_passing_thread(function: Callable[[], T]) -> T:
-    """For tensor work before there is a `Worker`. The thread's OpenMP team ends with it."""
+    """As for tensor work before there is a `ModelThread`. The thread's OpenMP team ends with it."""
     with ThreadPoolExecutor(max_workers=1) as thread:
         return thread.submit(function).result()
 
 
-def _serve(errands: _Errands, caught: type[BaseException]) -> None:
-    while (errand := errands.get()) is not None:
-        function, result = errand
+def _serve(calls: _Calls, caught: type[BaseException]) -> None:
+    while (call := calls.get()) is not None:
+        function, result = call
         if result.set_running_or_notify_cancel():
             _settle(result, function, caught)
 
@@ -150,7 +156,7 @@ def _call(function: Callable[..., T], *arguments: Any) -> T:
         raise RuntimeError("StopIteration: next() was called on an iterator with nothing left") from error
 
 
-class Worker:
+class ModelThread:
     """The one thread that touches tensors.
 
     Besides keeping the event loop free, this leaves OpenMP with a single team of threads. With a second team on
@@ -163,7 +169,7 @@ class Worker:
     async def __call__(self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, _call, function, *arguments)
 
-    def __enter__(self) -> "Worker":
+    def __enter__(self) -> "ModelThread":
         return self
 
     def __exit__(self, *_: object) -> None:

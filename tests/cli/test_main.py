@@ -10,9 +10,9 @@ from rich.console import Console
 from typer.testing import CliRunner
 
 import pawl
-from pawl.cli.live import Reporter, Trend
 from pawl.cli.main import app
-from pawl.jobs.progress import Progress
+from pawl.cli.terminal import Reporter, Trend
+from pawl.runs.logs import Progress
 from tests.projects import GATE_OFF, lines
 
 

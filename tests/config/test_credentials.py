@@ -1,6 +1,6 @@
 import pytest
 
-from pawl.config.credentials import is_credential, may_be_credential
+from pawl.config.section import is_credential, may_be_credential
 
 
 @pytest.mark.parametrize(

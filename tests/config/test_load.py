@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pawl.config.load import dump_config, load_config
-from pawl.config.settings import LoraConfig
+from pawl.config.schema import LoraConfig
 from pawl.errors import InputError
 
 
@@ -94,7 +94,7 @@ def test_aliases_that_multiply_a_long_text_are_refused(refusal):
 
 def test_a_large_file_is_refused_before_it_is_parsed_to_its_end(refusal, monkeypatch):
     assert "cannot be a config" in refusal("[" + "1, " * 400_000)
-    monkeypatch.setattr("pawl.config.yaml_text.MAX_VALUES", 10)
+    monkeypatch.setattr("pawl.config.raw.MAX_VALUES", 10)
     assert "Simplify it" in refusal("a: [" + "1, " * 30 + "\n`")
 
 

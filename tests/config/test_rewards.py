@@ -1,8 +1,7 @@
 import pytest
 from pydantic import TypeAdapter, ValidationError
 
-from pawl.config.rewards import FunctionReward, RewardConfig
-from pawl.config.verifiers import NumberReward
+from pawl.config.rewards import FunctionReward, NumberReward, RewardConfig
 
 parse = TypeAdapter(RewardConfig).validate_python
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from openpyxl.styles.numbers import BUILTIN_FORMATS
 
-from pawl.data.cell_text import number_text
+from pawl.data.workbooks import number_text
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,8 @@ import json
 
 import pytest
 
-from pawl.config.settings import DataConfig, SftConfig
-from pawl.data.demonstrations import read_demonstrations
-from pawl.data.prompts import Templating
+from pawl.config.schema import DataConfig, SftConfig
+from pawl.data.prompts import Templating, read_demonstrations
 from pawl.errors import InputError
 
 USER, ASSISTANT = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pawl.data.messages import as_prompt
 from pawl.data.prompts import Templates
+from pawl.data.records import as_prompt
 from pawl.errors import InputError
 
 

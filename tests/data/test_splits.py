@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pawl.config.settings import DataConfig
+from pawl.config.schema import DataConfig
 from pawl.data.splits import load_splits
 from pawl.errors import InputError
 

@@ -3,11 +3,11 @@ from functools import partial
 
 import pytest
 
-from pawl.chat.chat import Reply, Unanswered
 from pawl.config.envs import DialogueEnv
-from pawl.envs.dialogue import Dialogue, Script
-from pawl.envs.env import RowWorld
+from pawl.envs.dialogue import Dialogue, UserSimulator
+from pawl.envs.single import RowEnvBuilder
 from pawl.errors import InputError
+from pawl.types import ChatError, ChatReply
 from tests.playing import BOS, END, FORGETFUL, START, controls, play, row, said
 
 
@@ -22,13 +22,13 @@ class Counterpart:
         await asyncio.sleep(0)
         if isinstance(reply := self.replies.pop(0), Exception):
             raise reply
-        return reply if isinstance(reply, Reply) else Reply(reply)
+        return reply if isinstance(reply, ChatReply) else ChatReply(reply)
 
 
 def talk(chat, lines, problem=None, playing=None, **settings):
     settings = DialogueEnv(**{"max_turns": 2} | settings)
-    script = Script(settings, chat, {"max_turns": settings.max_turns})
-    return play(RowWorld(partial(Dialogue, script)), settings, lines, problem, **playing or {})
+    script = UserSimulator(settings, chat, {"max_turns": settings.max_turns})
+    return play(RowEnvBuilder(partial(Dialogue, script)), settings, lines, problem, **playing or {})
 
 
 def test_each_side_has_its_own_system_message_settings_and_view():
@@ -90,7 +90,7 @@ def test_a_condition_ends_it_early(condition):
 )
 def test_a_template_that_a_row_cannot_fill_is_found_before_the_run(settings, cause):
     with pytest.raises(InputError, match=cause):
-        Script(DialogueEnv(**settings), None, {}).check(row(word="zib"))
+        UserSimulator(DialogueEnv(**settings), None, {}).check(row(word="zib"))
 
 
 def test_a_reply_stays_text():
@@ -102,11 +102,11 @@ def test_a_reply_stays_text():
 
 @pytest.mark.parametrize(("opens", "turns"), [("policy", 1), ("counterpart", 0)])
 def test_a_counterpart_that_fails_leaves_the_episode_unscored_with_the_cause(opens, turns):
-    (episode,) = talk(Counterpart(Unanswered("it is down")), ["Hello."], opens=opens)
+    (episode,) = talk(Counterpart(ChatError("it is down")), ["Hello."], opens=opens)
     assert (episode.stop_reason, episode.has_failed, len(episode.turns)) == ("env_error", True, turns)
     assert episode.notes == {"env/error": "the counterpart did not answer: it is down"}
 
 
 def test_a_counterpart_that_is_cut_off_while_it_reasons_says_nothing_to_the_policy():
-    (episode,) = talk(Counterpart(Reply("<think>The word is zib, so", is_cut_off=True)), ["Tell me."])
+    (episode,) = talk(Counterpart(ChatReply("<think>The word is zib, so", is_cut_off=True)), ["Tell me."])
     assert (episode.ending, len(episode.replies)) == ("env_error", 1)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pawl.envs.tool_calls import BadCall, ToolCall, read_calls
+from pawl.envs.tools import BadCall, ToolCall, read_calls
 
 NAMES = ["add", "now"]
 

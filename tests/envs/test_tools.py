@@ -3,7 +3,7 @@ import json
 import pytest
 
 from pawl.config.envs import ToolsEnv
-from pawl.envs.env import RowWorld
+from pawl.envs.single import RowEnvBuilder
 from pawl.envs.tools import Toolbox, ToolUse
 from pawl.errors import InputError
 from tests.playing import BOS, END, START, controls, play, row, said
@@ -45,7 +45,7 @@ def episode(file, name, lines, problem=None, **settings):
     settings = ToolsEnv(tools=[f"{file}:{name}"], **settings)
     toolbox = Toolbox(settings)
     problem = problem or row(tools=[toolbox.tools[name].offer])
-    return play(RowWorld(lambda *_: ToolUse(toolbox)), settings, lines, problem, max_completion_length=2000)[0]
+    return play(RowEnvBuilder(lambda *_: ToolUse(toolbox)), settings, lines, problem, max_completion_length=2000)[0]
 
 
 def call(tool, **arguments):

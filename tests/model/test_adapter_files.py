@@ -6,10 +6,9 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from pawl.config.settings import ModelConfig
+from pawl.config.schema import ModelConfig
 from pawl.errors import InputError
-from pawl.model.adapter_files import WEIGHTS_FILE, load_adapter, save_adapter
-from pawl.model.lora import Lora
+from pawl.model.lora import WEIGHTS_FILE, Lora, load_adapter, save_adapter
 from pawl.model.policy import Policy
 from tests import tiny
 

@@ -1,9 +1,8 @@
 import pytest
 from transformers import AutoTokenizer
 
-from pawl.config.settings import ModelConfig
-from pawl.model.imitation import Imitator
-from pawl.model.renderer import Renderer
+from pawl.config.schema import ModelConfig
+from pawl.model.renderer import Renderer, SftTokenizer
 from tests import tiny
 
 ASKED = [{"role": "user", "content": "Hi"}]
@@ -13,7 +12,7 @@ CALLING = tiny.CHAT_TEMPLATE.replace("{{ m.content }}", "{{ m.content }}{{ m.too
 
 def imitated(replies, template=tiny.CHAT_TEMPLATE, tokenizer=None):
     tokenizer, settings = tokenizer or tiny.tokenizer(template), ModelConfig(name="tiny")
-    turns = list(Imitator(Renderer(tokenizer, settings), settings).turns(ASKED, replies))
+    turns = list(SftTokenizer(Renderer(tokenizer, settings), settings).turns(ASKED, replies))
     return turns, [tokenizer.decode(turn.sampled_ids) for turn in turns]
 
 

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
-from pawl.config.settings import ModelConfig
+from pawl.config.schema import ModelConfig
 from pawl.errors import InputError
 from pawl.model import loading
 from tests import tiny

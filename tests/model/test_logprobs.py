@@ -6,8 +6,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pawl.model import logprobs as module
-from pawl.model.kernels.cpu.build import load_library
-from pawl.model.kernels.cpu.kernels import CpuKernels
+from pawl.model.kernels.cpu.kernels import CpuKernels, load_library
 from pawl.model.kernels.operands import Scoring
 from pawl.model.kernels.plain import Kernels
 from pawl.model.linear import Dense

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from pawl.errors import RunError
-from pawl.model.merging import merge
+from pawl.model.merge import merge
 from pawl.model.policy import Policy
 from tests import tiny
 

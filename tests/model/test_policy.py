@@ -5,12 +5,11 @@ from hypothesis import strategies as st
 from peft import PeftModel
 from torch.autograd.graph import saved_tensors_hooks
 
-from pawl.config.settings import ModelConfig
+from pawl.config.schema import ModelConfig
 from pawl.errors import RunError
 from pawl.model import architectures
-from pawl.model.adapter_files import save_adapter
 from pawl.model.kernels.plain import Kernels
-from pawl.model.lora import BASE, Lora, tensors
+from pawl.model.lora import BASE, Lora, save_adapter, tensors
 from pawl.model.policy import Policy
 from tests import tiny
 

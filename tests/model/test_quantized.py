@@ -5,14 +5,13 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from pawl.config.settings import ModelConfig
+from pawl.config.schema import ModelConfig
 from pawl.errors import InputError
 from pawl.model import quantized
-from pawl.model.adapter_files import save_adapter
-from pawl.model.loading import load_model, load_skeleton
-from pawl.model.lora import tensors
+from pawl.model.loading import load_meta_model, load_model
+from pawl.model.lora import save_adapter, tensors
+from pawl.model.memory import MemoryEstimate
 from pawl.model.policy import Policy
-from pawl.model.sizing import Footprint
 from tests import tiny
 
 CPU = torch.device("cpu")
@@ -78,7 +77,7 @@ def test_a_base_published_quantised_needs_no_setting(base, bits, skipped, tmp_pa
     policy = Policy(load(tmp_path))
     assert_matches_peft(policy, load(tmp_path), tiny.model(), tmp_path)
     assert (policy.is_quantized, policy.dtype) == (True, torch.float32)
-    assert policy.footprint == Footprint.of(load_skeleton(ModelConfig(name=str(tmp_path))), CPU, torch.float32)
+    assert policy.estimate == MemoryEstimate.of(load_meta_model(ModelConfig(name=str(tmp_path))), CPU, torch.float32)
     with pytest.raises(InputError, match=f"published in {bits}"):
         load(tmp_path, "8bit" if bits == "4bit" else "4bit")
 
@@ -116,24 +115,24 @@ def test_the_estimate_from_a_skeleton_is_what_the_weights_take(bits, tmp_path):
     weights = [layer.weight for layer in quantized.quantized_layers(model).values()]
     scales = [weight.quant_state.absmax if bits == "4bit" else weight.SCB for weight in weights]
     held, widest_layer = sum(tensor.nbytes for tensor in (*model.parameters(), *scales)), 2 * 256 * 256
-    estimate = Footprint.of(load_skeleton(ModelConfig(name=str(folder), quantize=bits)), CPU, torch.bfloat16)
-    assert estimate == Policy(model).footprint
+    estimate = MemoryEstimate.of(load_meta_model(ModelConfig(name=str(folder), quantize=bits)), CPU, torch.bfloat16)
+    assert estimate == Policy(model).estimate
     assert estimate.weights == pytest.approx(held + widest_layer, rel=0.02)
 
 
 def test_without_bitsandbytes_the_error_names_the_extra(base, monkeypatch):
     monkeypatch.setattr(quantized, "find_spec", lambda _: None)
     with pytest.raises(InputError, match=r"model.quantize .*pawl-rl\[quantize\]"):
-        load_skeleton(ModelConfig(name=str(base), quantize="4bit"))
+        load_meta_model(ModelConfig(name=str(base), quantize="4bit"))
 
 
 def test_another_library_s_quantisation_is_refused_before_the_weights_load(base, tmp_path):
     config = json.loads((base / "config.json").read_text()) | {"quantization_config": {"quant_method": "awq"}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match=r"published in awq form.*set model.quantize"):
-        load_skeleton(ModelConfig(name=str(tmp_path)))
+        load_meta_model(ModelConfig(name=str(tmp_path)))
 
 
 def test_quantising_through_init_kwargs_points_at_the_setting(base):
     with pytest.raises(InputError, match=r"Set model\.quantize instead"):
-        load_skeleton(ModelConfig(name=str(base), init_kwargs={"quantization_config": {"load_in_4bit": True}}))
+        load_meta_model(ModelConfig(name=str(base), init_kwargs={"quantization_config": {"load_in_4bit": True}}))

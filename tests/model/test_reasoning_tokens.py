@@ -4,11 +4,11 @@ from datetime import datetime
 
 import pytest
 
-from pawl.config.settings import ModelConfig
-from pawl.episode import Turn
+from pawl.config.schema import ModelConfig
 from pawl.errors import InputError
 from pawl.model.renderer import Renderer
-from pawl.reasoning import after_reasoning
+from pawl.text import after_reasoning
+from pawl.types import Turn
 from tests import tiny
 
 HARMONY = (
@@ -89,8 +89,8 @@ def test_a_token_with_no_embedding_never_reaches_the_model():
 def test_a_very_long_text_is_tokenized_in_pieces_to_the_same_tokens(monkeypatch):
     rendering, messages = renderer(), [{"role": "user", "content": "grab a cab " * 500}]
     whole, sizes, encode = rendering.encode(messages), [], rendering.tokenizer.encode
-    monkeypatch.setattr("pawl.model.markup._LONG_TEXT", 1000)
-    monkeypatch.setattr("pawl.model.markup._PIECE", 200)
+    monkeypatch.setattr("pawl.model.chat_template._LONG_TEXT", 1000)
+    monkeypatch.setattr("pawl.model.chat_template._PIECE", 200)
     monkeypatch.setattr(
         rendering.tokenizer, "encode", lambda text, **more: sizes.append(len(text)) or encode(text, **more)
     )

@@ -2,10 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pawl.config.settings import ModelConfig
+from pawl.config.schema import ModelConfig
 from pawl.errors import InputError
-from pawl.model.renderer import Renderer
-from pawl.model.truncation import shortened
+from pawl.model.renderer import Renderer, shortened
 from tests import tiny
 
 BOS, EOS, START, END = range(4)

@@ -1,7 +1,7 @@
 import pytest
 
 from pawl.errors import InputError
-from pawl.model.targets import choose_targets
+from pawl.model.lora import choose_targets
 from tests import tiny
 
 ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj"}

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pawl.config.settings import ModelConfig
-from pawl.envs.tool_calls import ToolCall, read_calls
-from pawl.episode import Turn
+from pawl.config.schema import ModelConfig
+from pawl.envs.tools import ToolCall, read_calls
 from pawl.model.renderer import Renderer
+from pawl.types import Turn
 from tests import tiny
 from tests.playing import BOS, END, START, controls
 

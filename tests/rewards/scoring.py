@@ -1,12 +1,9 @@
 """Rows and groups written in a line, and scored the way a job scores them."""
 
 from pawl import threads
-from pawl.episode import Episode, Group, Row, Turn
-from pawl.rewards.building import Means
-from pawl.rewards.calls import TrainerState
-from pawl.rewards.grading import Occasion
-from pawl.rewards.objects import describe
-from pawl.rewards.scorer import Scorer
+from pawl.rewards.functions import describe
+from pawl.rewards.scorer import RewardResources, Scorer
+from pawl.types import Episode, Group, RewardContext, Row, TrainerState, Turn
 
 OPENING = ({"role": "system", "content": "Be brief."}, {"role": "user", "content": "Question?"})
 
@@ -27,12 +24,14 @@ def group(answers, **values):
 
 def scorer(*rewards):
     specs, functions = describe(rewards)
-    return Scorer(specs, Means(functions))
+    return Scorer(specs, RewardResources(functions))
 
 
 def score(rewards, answers, **values):
     with scorer(*rewards) as scoring:
-        return threads.run(scoring.score(group(answers, **values), Occasion(TrainerState(global_step=3, max_steps=12))))
+        return threads.run(
+            scoring.score(group(answers, **values), RewardContext(TrainerState(global_step=3, max_steps=12)))
+        )
 
 
 def totals(rewards, answers, **values):

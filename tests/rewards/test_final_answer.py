@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pawl.rewards.final_answer import final_expression, marked_answer, reference_expression
-from pawl.rewards.number_text import read_number
+from pawl.rewards.final_answer import final_expression, marked_answer, read_number, reference_expression
 
 
 def number(text, is_finished=True):

@@ -3,13 +3,11 @@
 import pytest
 
 from pawl import threads
-from pawl.chat.chat import Reply
 from pawl.errors import InputError
-from pawl.rewards.building import Means
 from pawl.rewards.decorator import reward
-from pawl.rewards.grading import Occasion
-from pawl.rewards.objects import describe
-from pawl.rewards.scorer import Scorer
+from pawl.rewards.functions import describe
+from pawl.rewards.scorer import RewardResources, Scorer
+from pawl.types import ChatReply, RewardContext
 from tests.rewards.scoring import group, row, score, scorer, totals
 
 SUM = {"use": "number", "when": {"type": "math"}, "required": True}
@@ -25,13 +23,13 @@ class CountingChat:
 
     async def reply(self, ask):
         self.prompts.append(ask.messages[-1]["content"])
-        return Reply("Yes", False, 1, {"Yes": 0.75, "No": 0.25})
+        return ChatReply("Yes", False, 1, {"Yes": 0.75, "No": 0.25})
 
 
 def judged(rewards, answers, **values):
     chat = CountingChat()
-    with Scorer(describe(rewards)[0], Means(open_chat=lambda *_: chat)) as scoring:
-        return threads.run(scoring.score(group(answers, **values), Occasion())).episodes, chat.prompts
+    with Scorer(describe(rewards)[0], RewardResources(open_chat=lambda *_: chat)) as scoring:
+        return threads.run(scoring.score(group(answers, **values), RewardContext())).episodes, chat.prompts
 
 
 def test_a_wrong_answer_earns_nothing_from_the_judge_and_costs_no_call():
@@ -77,8 +75,8 @@ def test_a_precondition_that_does_not_apply_holds_nothing_back():
 def test_scoring_again_does_not_go_by_the_earlier_scores():
     scores = iter([0, 1])
     with scorer({"use": reward(lambda completion: next(scores)), "required": True}, SHORT) as scoring:
-        once = threads.run(scoring.score(group(["a"]), Occasion()))
-        twice = threads.run(scoring.score(once, Occasion()))
+        once = threads.run(scoring.score(group(["a"]), RewardContext()))
+        twice = threads.run(scoring.score(once, RewardContext()))
     assert [scored.episodes[0].reward for scored in (once, twice)] == [0, 2]
 
 

@@ -12,7 +12,7 @@ import pytest
 from pawl import threads
 from pawl.errors import RunError
 from pawl.rewards.decorator import reward
-from pawl.rewards.grading import Occasion
+from pawl.types import RewardContext
 from tests.rewards.scoring import group, score, scorer, totals
 
 REWARDS = """
@@ -65,7 +65,7 @@ def test_concurrency_limits_async_calls_across_groups_and_loops():
     limited = scorer({"use": crowd, "concurrency": 2})
 
     async def largest_crowd():
-        groups = await asyncio.gather(*(limited.score(group(answers), Occasion()) for answers in ("abc", "def")))
+        groups = await asyncio.gather(*(limited.score(group(answers), RewardContext()) for answers in ("abc", "def")))
         return max(episode.reward for scored in groups for episode in scored.episodes)
 
     assert [asyncio.run(largest_crowd()) for _ in range(2)] == [2, 2]
@@ -121,7 +121,7 @@ def test_a_function_that_a_worker_cannot_load_stops_the_run(file):
     with scorer({"use": f"{file}:evaluate", "timeout": 30, "on_error": 0}) as scoring:
         file.unlink()
         with pytest.raises(RunError, match=r"failed to load.*no such file"):
-            threads.run(scoring.score(group(["1"]), Occasion()))
+            threads.run(scoring.score(group(["1"]), RewardContext()))
 
 
 def test_a_busy_worker_and_its_children_end_when_pawl_is_killed(file):

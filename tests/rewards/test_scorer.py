@@ -5,10 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pawl.errors import InputError
-from pawl.rewards.building import Means
-from pawl.rewards.objects import describe
-from pawl.rewards.routing import applies
-from pawl.rewards.scorer import Scorer
+from pawl.rewards.functions import describe
+from pawl.rewards.scorer import RewardResources, Scorer, applies
 from tests.rewards.scoring import row, score, scorer, totals
 
 MATH = {"use": "number", "when": {"type": "math"}}
@@ -95,9 +93,9 @@ def test_objects_are_described_by_specs_that_can_be_saved(tmp_path, monkeypatch)
 
 
 def test_a_saved_object_works_again_if_it_is_importable_and_otherwise_says_what_to_do():
-    assert Scorer(describe([json.dumps])[0], Means()).names == ["dumps"]
+    assert Scorer(describe([json.dumps])[0], RewardResources()).names == ["dumps"]
     with pytest.raises(InputError, match='"lambda" was passed from Python'):
-        Scorer(describe([lambda: 0])[0], Means())
+        Scorer(describe([lambda: 0])[0], RewardResources())
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import pytest
 from pawl import threads
 from pawl.errors import InputError
 from pawl.rewards.final_answer import final_expression
-from pawl.rewards.grading import Occasion
 from pawl.rewards.symbolic import is_equal, read_reference
+from pawl.types import RewardContext
 from tests.rewards.scoring import group, row, scorer
 
 
@@ -55,7 +55,9 @@ def test_equal_expressions_match_however_they_are_written(reference, right, wron
 def test_an_answer_that_would_never_be_evaluated_scores_0_in_time_and_the_rest_are_scored_on_any_thread():
     def scored():
         def within(seconds, *answers):
-            return threads.run(asyncio.wait_for(scoring.score(group(answers, answer=2), Occasion()), seconds)).episodes
+            return threads.run(
+                asyncio.wait_for(scoring.score(group(answers, answer=2), RewardContext()), seconds)
+            ).episodes
 
         with scorer({"use": "math", "timeout": 2}) as scoring:  # the first and the last have a worker to start
             return *within(None, "2"), *within(10, "<think>7?</think> 4/2", "It is 9^{9^{9^9}}"), *within(None, "2")

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from pawl.errors import InputError
-from pawl.rewards.grading import Occasion
+from pawl.types import RewardContext
 from tests.rewards.scoring import group, row, scorer, totals
 
 ONE, EXTRA = {"a": 1}, '{"a": 1, "b": 2, "c": 3}'
@@ -68,7 +68,7 @@ def test_the_last_figure_of_an_answer_that_was_cut_off_earns_nothing(use):
     whole = group(["3 + 4 is 7", r"\boxed{7}, and to check"], answer=7)
     cut = [replace(episode, turns=(replace(episode.turns[0], stop_reason="length"),)) for episode in whole.episodes]
     with scorer(use) as verifier:
-        scored = asyncio.run(verifier.score(replace(whole, episodes=(*whole.episodes, *cut)), Occasion()))
+        scored = asyncio.run(verifier.score(replace(whole, episodes=(*whole.episodes, *cut)), RewardContext()))
     assert [episode.reward for episode in scored.episodes] == [1, 1, 0, 1]
 
 
@@ -86,7 +86,7 @@ def test_verdicts_agree_with_the_published_gsm8k_labels(public_data, use):
         for problem in map(json.loads, lines):
             attempts = [value for value in problem.values() if isinstance(value, dict)]
             answers = group([attempt["solution"] for attempt in attempts], answer=problem["ground_truth"])
-            scored = await verifier.score(answers, Occasion())
+            scored = await verifier.score(answers, RewardContext())
             agreed += [e.reward == attempt["is_correct"] for e, attempt in zip(scored.episodes, attempts, strict=True)]
         return agreed
 

@@ -4,7 +4,7 @@ import pytest
 
 import pawl
 from pawl.runs.folder import RunFolder
-from pawl.runs.settings import load_settings
+from pawl.runs.resume import load_settings
 from tests.projects import GATE_OFF, manifest
 
 FIRST = (*GATE_OFF, "train.max_steps=1", "sampling.temperature=0.7", "rewards.0.weight=2", "train.learning_rate=2e-4")

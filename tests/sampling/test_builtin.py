@@ -8,33 +8,32 @@ import torch
 from pawl.errors import RunError
 from pawl.model.lora import BASE, Lora
 from pawl.model.policy import Policy
-from pawl.sampling.builtin import BuiltinSampler
-from pawl.sampling.engine import Engine
-from pawl.sampling.probe import probe
-from pawl.sampling.sampler import Decoding, Request
+from pawl.sampling.engine import BuiltinSampler, Engine
+from pawl.sampling.sample import Sequence, Snapshot
 from pawl.sampling.scheduler import Limits, Scheduler
-from pawl.sampling.sequence import Sequence, Snapshot
-from pawl.threads import Worker
+from pawl.threads import ModelThread
+from pawl.training.mismatch import probe_sampler
+from pawl.types import Request, SamplingParams
 from tests import tiny
 
 ROOMY = Limits(batch_size=64, cache_tokens=10_000, prefill_tokens=1000)
 SYSTEM = tuple(range(10, 30))
 PROMPTS = [(*SYSTEM, 40, 41, 42), (*SYSTEM, 50), SYSTEM, (7,)]
-UNEVEN = Decoding(max_tokens=12, stop_ids=frozenset(range(0, tiny.VOCABULARY, 6)))
+UNEVEN = SamplingParams(max_tokens=12, stop_ids=frozenset(range(0, tiny.VOCABULARY, 6)))
 
 
 def with_sampler(policy, use, limits=ROOMY):
     async def main():
-        with Worker() as worker:
-            return await use(BuiltinSampler(policy, worker, limits, tiny.tokenizer().decode), worker)
+        with ModelThread() as model_thread:
+            return await use(BuiltinSampler(policy, model_thread, limits, tiny.tokenizer().decode), model_thread)
 
     return asyncio.run(main())
 
 
-def sample(policy, prompts, decoding, adapter=BASE, limits=ROOMY):
+def sample(policy, prompts, params, adapter=BASE, limits=ROOMY):
     async def use(sampler, _):
         await sampler.update("policy", adapter)
-        requests = (Request(prompt, decoding, "policy", seed) for seed, prompt in enumerate(prompts))
+        requests = (Request(prompt, params, "policy", seed) for seed, prompt in enumerate(prompts))
         return await asyncio.gather(*map(sampler.sample, requests))
 
     return with_sampler(policy, use, limits)
@@ -62,15 +61,15 @@ def llama():
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_sampler_and_trainer_agree_as_rows_finish_and_are_replaced(architecture):
     policy = Policy(tiny.model(architecture))
-    adapter, decoding = tiny.adapter(policy.model), replace(UNEVEN, temperature=0.8)
-    turns = sample(policy, sorted(PROMPTS * 3), decoding, adapter, replace(ROOMY, batch_size=7))
+    adapter, params = tiny.adapter(policy.model), replace(UNEVEN, temperature=0.8)
+    turns = sample(policy, sorted(PROMPTS * 3), params, adapter, replace(ROOMY, batch_size=7))
     assert len({len(turn.sampled_ids) for turn in turns}) > 3
     assert_trainer_agrees(policy, turns, adapter, temperature=0.8)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "qwen3_5_text"])
 def test_greedy_answers_are_those_of_generate(architecture):
-    turns = sample(Policy(tiny.model(architecture)), PROMPTS, Decoding(10, temperature=0, repetition_penalty=1.3))
+    turns = sample(Policy(tiny.model(architecture)), PROMPTS, SamplingParams(10, temperature=0, repetition_penalty=1.3))
     reference = tiny.model(architecture)
     for turn in turns:
         options = {"max_new_tokens": 10, "do_sample": False, "repetition_penalty": 1.3, "eos_token_id": None}
@@ -99,7 +98,7 @@ def test_an_answer_ends_at_any_stop_id_and_keeps_it(llama):
 
 def test_a_stop_string_may_span_tokens():
     tokenizer = tiny.tokenizer()
-    sequence = Sequence(Request((0,), Decoding(50, stop_strings=("</é>",)), "policy", 0), Snapshot(BASE, 0))
+    sequence = Sequence(Request((0,), SamplingParams(50, stop_strings=("</é>",)), "policy", 0), Snapshot(BASE, 0))
     reasons = []
     for token in tokenizer.encode("a </e> b </é>", add_special_tokens=False):
         sequence.append(token, 0.0, tokenizer.decode)
@@ -110,7 +109,7 @@ def test_a_stop_string_may_span_tokens():
 def test_each_distinct_prefix_is_computed_once_and_stored_once():
     policy = Policy(tiny.model())
     seen, engine, snapshot = count_tokens(policy), Engine(policy, ROOMY, None), Snapshot(BASE, 0)
-    greedy = Decoding(4, temperature=0)
+    greedy = SamplingParams(4, temperature=0)
     engine.step([Sequence(Request(prompt, greedy, "policy", 0), snapshot) for prompt in PROMPTS[:2] * 8])
     engine.step([])
     assert seen == [len(SYSTEM) + 3 + 1, 2]
@@ -120,14 +119,14 @@ def test_each_distinct_prefix_is_computed_once_and_stored_once():
 def test_a_shared_prefix_outlives_the_rows_that_first_needed_it():
     policy = Policy(tiny.model())
     seen = count_tokens(policy)
-    sample(policy, [(*SYSTEM, token) for token in range(6)], Decoding(1), limits=replace(ROOMY, batch_size=2))
+    sample(policy, [(*SYSTEM, token) for token in range(6)], SamplingParams(1), limits=replace(ROOMY, batch_size=2))
     assert seen == [len(SYSTEM) + 2, 2, 2]
 
 
 def test_the_plain_path_computes_a_group_s_prompt_once():
     policy = Policy(tiny.model("cohere"))
     seen = count_tokens(policy)
-    sample(policy, [SYSTEM] * 8, Decoding(2))
+    sample(policy, [SYSTEM] * 8, SamplingParams(2))
     assert seen == [len(SYSTEM), 8]
 
 
@@ -138,11 +137,11 @@ def test_a_turn_ends_on_the_adapter_that_began_it_and_no_cache_outlives_one(arch
 
     async def use(sampler, _):
         await sampler.update("policy", first, version=1)
-        long = asyncio.create_task(sampler.sample(Request(SYSTEM, Decoding(40), "policy", 0)))
+        long = asyncio.create_task(sampler.sample(Request(SYSTEM, SamplingParams(40), "policy", 0)))
         await asyncio.sleep(0)
         await sampler.update("policy", second, version=2)
         assert not long.done()
-        return await sampler.sample(Request(SYSTEM, Decoding(3), "policy", 0)), await long
+        return await sampler.sample(Request(SYSTEM, SamplingParams(3), "policy", 0)), await long
 
     new, old = with_sampler(policy, use)
     assert (old.policy_version, new.policy_version) == (1, 2)
@@ -158,7 +157,7 @@ def test_a_hundred_updates_leave_every_bit_of_the_base():
         for version in range(100):
             await sampler.update("policy", tiny.adapter(policy.model, seed=version), version)
             if version % 25 == 0:
-                turns.append(await sampler.sample(Request(SYSTEM, Decoding(10), "policy", 0)))
+                turns.append(await sampler.sample(Request(SYSTEM, SamplingParams(10), "policy", 0)))
 
     with_sampler(policy, use)
     assert len({turn.logprobs for turn in turns}) == 4
@@ -172,7 +171,7 @@ def test_a_cancelled_request_frees_its_place():
     async def use(sampler, _):
         await sampler.update("policy", BASE)
         long, short = (
-            asyncio.create_task(sampler.sample(Request(SYSTEM, Decoding(n), "policy", 0))) for n in (1000, 2)
+            asyncio.create_task(sampler.sample(Request(SYSTEM, SamplingParams(n), "policy", 0))) for n in (1000, 2)
         )
         while not seen:
             await asyncio.sleep(0)
@@ -193,12 +192,12 @@ def test_logits_that_are_not_finite_fail_every_request_with_the_cause(llama):
 def test_the_probe_passes_the_engine_and_catches_one_that_ignores_adapters(dtype):
     policy = Policy(tiny.model().to(dtype))
 
-    async def use(sampler, worker):
-        await probe(sampler, policy, worker, tiny.adapter(policy.model), SYSTEM)
+    async def use(sampler, model_thread):
+        await probe_sampler(sampler, policy, model_thread, tiny.adapter(policy.model), SYSTEM)
         update = sampler.update
         sampler.update = lambda slot, adapter: update(slot, BASE)
         with pytest.raises(RunError, match="does not apply adapters"):
-            await probe(sampler, policy, worker, tiny.adapter(policy.model), SYSTEM)
+            await probe_sampler(sampler, policy, model_thread, tiny.adapter(policy.model), SYSTEM)
 
     with_sampler(policy, use)
 
@@ -207,7 +206,7 @@ def test_the_probe_passes_the_engine_and_catches_one_that_ignores_adapters(dtype
 def test_long_answers_agree_with_the_trainer_and_leave_the_base_as_it_was(architecture):
     policy, turns = Policy(tiny.model(architecture)), [tiny.turn(SYSTEM, [5, 6])]
     before, adapter = policy.logprobs(turns, 1.0), tiny.adapter(policy.model)
-    assert_trainer_agrees(policy, sample(policy, PROMPTS, Decoding(30), adapter), adapter)
+    assert_trainer_agrees(policy, sample(policy, PROMPTS, SamplingParams(30), adapter), adapter)
     assert policy.logprobs(turns, 1.0).equal(before)
 
 

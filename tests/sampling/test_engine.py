@@ -6,26 +6,28 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from pawl.model.kernels.operands import Storage
 from pawl.model.kernels.plain import Kernels
 from pawl.model.lora import BASE, copy_adapter
-from pawl.model.paged import Storage
 from pawl.model.policy import Policy
 from pawl.sampling.engine import Engine
-from pawl.sampling.sampler import Decoding, Request
+from pawl.sampling.sample import Sequence, Snapshot
 from pawl.sampling.scheduler import Limits
-from pawl.sampling.sequence import Sequence, Snapshot
+from pawl.types import Request, SamplingParams
 from tests import tiny
 from tests.sampling.test_builtin import PROMPTS, ROOMY, SYSTEM, assert_trainer_agrees, count_tokens
 
-LONG = Decoding(50, 5, 0.8, repetition_penalty=1.1, stop_ids=frozenset(range(0, tiny.VOCABULARY, 40)), alternatives=2)
+LONG = SamplingParams(
+    50, 5, 0.8, repetition_penalty=1.1, stop_ids=frozenset(range(0, tiny.VOCABULARY, 40)), top_logprobs=2
+)
 CAPTURED = [name for name in tiny.FAST if name != "qwen3_moe"]
 KINDS = ["gemma3_text", "qwen3_5_text"]
 
 
-def ask(prompts, decoding=LONG, adapter=BASE, conversation=None):
+def ask(prompts, params=LONG, adapter=BASE, conversation=None):
     snapshot = adapter if isinstance(adapter, Snapshot) else Snapshot(adapter, 0)
     requests = [
-        Request(prompt, decoding, "policy", seed, conversation=conversation) for seed, prompt in enumerate(prompts)
+        Request(prompt, params, "policy", seed, conversation=conversation) for seed, prompt in enumerate(prompts)
     ]
     return [Sequence(request, snapshot) for request in requests]
 
@@ -38,8 +40,8 @@ def finish(engine, sequences, between_steps=lambda: None):
     return [sequence.turn() for sequence in sequences]
 
 
-def answers(policy, adapter=BASE, limits=ROOMY, decoding=LONG):
-    return finish(Engine(policy, limits, None), ask(PROMPTS * 2, decoding, adapter))
+def answers(policy, adapter=BASE, limits=ROOMY, params=LONG):
+    return finish(Engine(policy, limits, None), ask(PROMPTS * 2, params, adapter))
 
 
 def sampled(turns):
@@ -64,7 +66,7 @@ def test_graphs_of_compiled_kernels_give_the_answers_of_the_plain_ones(architect
     turns, expected = answers(compiled, adapter), answers(plain, adapter)
     assert captures and "slower" not in caplog.text
     assert sampled(turns) == sampled(expected)
-    assert [list(map(list, turn.alternatives)) for turn in turns] == [list(map(list, t.alternatives)) for t in expected]
+    assert [list(map(list, turn.top_logprobs)) for turn in turns] == [list(map(list, t.top_logprobs)) for t in expected]
     assert_trainer_agrees(compiled, turns, adapter, temperature=0.8)
 
 
@@ -73,7 +75,7 @@ def test_a_graph_is_captured_once_and_outlives_adapters_and_caches():
     engine, captures = Engine(policy, ROOMY, None), count_captures(policy)
     for seed in range(3):
         adapter = tiny.adapter(policy.model, seed=seed)
-        assert_trainer_agrees(policy, finish(engine, ask(PROMPTS, Decoding(20), adapter)), adapter)
+        assert_trainer_agrees(policy, finish(engine, ask(PROMPTS, SamplingParams(20), adapter)), adapter)
         engine.rest()
     assert len(captures) == 2  # the first is the check's
 
@@ -83,7 +85,7 @@ def test_adapters_of_many_shapes_can_decode_side_by_side():
     whole, engine = tiny.adapter(policy.model), Engine(policy, ROOMY, None)
     for names in (["q_proj", "o_proj", "up_proj", "down_proj"], ["v_proj", "_proj"]):
         adapters = [{path: lora for path, lora in whole.items() if path.endswith(name)} for name in names]
-        turns = finish(engine, [ask([SYSTEM], Decoding(5), adapter)[0] for adapter in adapters])
+        turns = finish(engine, [ask([SYSTEM], SamplingParams(5), adapter)[0] for adapter in adapters])
         for turn, adapter in zip(turns, adapters, strict=True):
             assert_trainer_agrees(policy, [turn], adapter)
 
@@ -105,7 +107,7 @@ def test_answers_that_are_put_back_for_lack_of_room_end_as_they_would_have(polic
 
 
 def test_a_device_with_less_memory_than_was_thought_changes_no_answer(policy, monkeypatch):
-    expected, grow, refusals = answers(policy, decoding=Decoding(70)), Storage.grow, []
+    expected, grow, refusals = answers(policy, params=SamplingParams(70)), Storage.grow, []
 
     def grow_a_little(storage, blocks):
         if len(storage):
@@ -114,7 +116,7 @@ def test_a_device_with_less_memory_than_was_thought_changes_no_answer(policy, mo
         grow(storage, blocks)
 
     monkeypatch.setattr(Storage, "grow", grow_a_little)
-    assert sampled(answers(policy, decoding=Decoding(70))) == sampled(expected)
+    assert sampled(answers(policy, params=SamplingParams(70))) == sampled(expected)
     assert refusals
 
 
@@ -128,7 +130,7 @@ def test_the_trainer_can_take_the_cache_s_memory_in_the_middle_of_answers(policy
 def test_a_group_s_prompt_runs_once_even_if_its_answers_start_one_by_one(architecture):
     policy = Policy(tiny.model(architecture))
     seen, engine = count_tokens(policy), Engine(policy, replace(ROOMY, batch_size=1), None)
-    turns = finish(engine, ask([SYSTEM] * 4, Decoding(3)))
+    turns = finish(engine, ask([SYSTEM] * 4, SamplingParams(3)))
     assert sum(seen) == len(SYSTEM) + 3 + 4 * 2  # each later one runs the prompt's last token again
     assert_trainer_agrees(policy, turns)
 
@@ -137,9 +139,11 @@ def test_a_group_s_prompt_runs_once_even_if_its_answers_start_one_by_one(archite
 def test_a_later_turn_computes_only_what_is_new(architecture):
     policy, snapshot = Policy(tiny.model(architecture)), Snapshot(BASE, 0)
     seen, engine = count_tokens(policy), Engine(policy, ROOMY, None)
-    [first] = finish(engine, ask([SYSTEM], Decoding(5), snapshot, conversation="one"))
+    [first] = finish(engine, ask([SYSTEM], SamplingParams(5), snapshot, conversation="one"))
     seen.clear()
-    [second] = finish(engine, ask([(*SYSTEM, *first.sampled_ids, 7, 8)], Decoding(2), snapshot, conversation="one"))
+    [second] = finish(
+        engine, ask([(*SYSTEM, *first.sampled_ids, 7, 8)], SamplingParams(2), snapshot, conversation="one")
+    )
     assert seen == [3, 1]
     assert_trainer_agrees(policy, [first, second])
 
@@ -156,8 +160,8 @@ def test_under_any_limits_every_turn_finds_the_right_context_and_nothing_is_left
     engine, snapshots, turns = Engine(policy, limits, None), [Snapshot(BASE, 0), Snapshot(BASE, 1)], []
 
     def turn(prompt, number):
-        decoding = Decoding(3 + 8 * (number % 3), top_k=2)
-        return Sequence(Request(prompt, decoding, "policy", number, conversation=number), snapshots[number // 6])
+        params = SamplingParams(3 + 8 * (number % 3), top_k=2)
+        return Sequence(Request(prompt, params, "policy", number, conversation=number), snapshots[number // 6])
 
     arrivals, forgotten = [turn(prompt, number) for number, prompt in enumerate(openings)], []
     while len(turns) < 2 * len(openings):
@@ -193,7 +197,7 @@ def decoding_pass(architecture, layers, context):
     kinds = {"layer_types": tiny.FAST[architecture]["layer_types"] * (layers // 2)} if architecture != "llama" else {}
     policy = Policy(tiny.model(architecture, num_hidden_layers=layers, **kinds))
     engine = Engine(policy, ROOMY, None)
-    engine.step(ask([(token,) * context for token in range(4)], Decoding(20), tiny.adapter(policy.model)))
+    engine.step(ask([(token,) * context for token in range(4)], SamplingParams(20), tiny.adapter(policy.model)))
     for _ in range(5):
         engine.step([])
     with Operators() as operators:

@@ -7,11 +7,11 @@ import torch
 from transformers import AutoConfig
 
 from pawl.model.architectures import cache_shape
-from pawl.model.paged import Storage
+from pawl.model.kernels.operands import Storage
 from pawl.sampling.kv_cache import KvCache
-from pawl.sampling.sampler import Decoding, Request
+from pawl.sampling.sample import Sequence, Snapshot
 from pawl.sampling.scheduler import Limits, Scheduler
-from pawl.sampling.sequence import Sequence, Snapshot
+from pawl.types import Request, SamplingParams
 
 QWEN3_4B = AutoConfig.for_model("qwen3", num_hidden_layers=36, num_key_value_heads=8, head_dim=128)
 QWEN3_5_4B = AutoConfig.for_model("qwen3_5_text", num_hidden_layers=32, num_key_value_heads=4, head_dim=256)
@@ -24,8 +24,8 @@ def run(config, prompts, lengths, limit, capacity=ON_24_GB):
     """Answers differ from their first token, and end at `lengths`. Returns each pass's chunks' sizes, and the peak."""
     cache = KvCache(Storage(cache_shape(config), torch.device("meta"), torch.bfloat16), capacity, keep_finished=512)
     scheduler, snapshot = Scheduler(cache, Limits(512, 0, 4096)), Snapshot({}, 0)
-    decoding = Decoding(limit, stop_ids=frozenset({END}))
-    numbers = {Sequence(Request(prompt, decoding, "policy", 0), snapshot): n for n, prompt in enumerate(prompts)}
+    params = SamplingParams(limit, stop_ids=frozenset({END}))
+    numbers = {Sequence(Request(prompt, params, "policy", 0), snapshot): n for n, prompt in enumerate(prompts)}
     scheduler.waiting += numbers
     passes, peak = [], 0
     while scheduler.waiting or scheduler.running:

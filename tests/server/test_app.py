@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
-from pawl.config.settings import ModelConfig
-from pawl.model.adapter_files import WEIGHTS_FILE, save_adapter
+from pawl.config.schema import ModelConfig
+from pawl.model.lora import WEIGHTS_FILE, save_adapter
 from pawl.sampling.engine import Engine
-from pawl.server.bodies import ChatBody, CompletionBody
+from pawl.server.protocol import ChatBody, CompletionBody
 from tests import tiny
 from tests.serving import served
 
@@ -186,7 +186,7 @@ def test_a_bad_request_is_refused_with_its_cause(http, route, body, status, caus
 
 
 def test_a_full_queue_refuses_more(http, monkeypatch):
-    monkeypatch.setattr("pawl.server.answers.MAX_WAITING", 2)
+    monkeypatch.setattr("pawl.server.generate.MAX_WAITING", 2)
     statuses = [
         http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1, "n": n}).status_code for n in (2, 3, 2)
     ]

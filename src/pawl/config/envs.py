@@ -17,9 +17,8 @@ from pydantic import (
     model_validator,
 )
 
-from pawl.config.chat import ChatSettings
-from pawl.config.scoring import Range, ascending
-from pawl.config.section import Options, Section, Url, Variable
+from pawl.config.rewards import Range, ascending
+from pawl.config.section import ChatSettings, Options, Section, Url, Variable
 from pawl.errors import did_you_mean
 
 

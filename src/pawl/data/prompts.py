@@ -1,20 +1,22 @@
-"""From a row's columns to its prompt."""
+"""From a row's columns to its prompt, and to the answer that a warm start imitates."""
 
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 from jinja2 import StrictUndefined, TemplateSyntaxError, UndefinedError, meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from pawl.config.schema import DataConfig, SftConfig
 from pawl.data.keys import loose_key
-from pawl.data.messages import as_prompt, require_short
-from pawl.data.records import find_column, has_column, missing_column
-from pawl.episode import Message, Row, Tools
+from pawl.data.readers import read_records
+from pawl.data.records import Record, as_prompt, find_column, has_column, missing_column, require_short
 from pawl.errors import InputError
-from pawl.json_text import HALF_A_CHARACTER
+from pawl.text import HALF_A_CHARACTER
+from pawl.types import Message, Row, Tools
 
 PROMPT_COLUMNS = ("prompt", "messages", "conversations")
 """Without a template, the first of these that a row has is its prompt."""
@@ -121,7 +123,7 @@ class Templates:
         """Every column that a prompt may be made from."""
         return self.variables if self._turns else self.variables.union(PROMPT_COLUMNS)
 
-    def apply(self, values: Mapping[str, Any], place: str) -> Row:
+    def apply(self, values: Mapping[str, Any], place: str, key: str | None = None) -> Row:
         has_prompt = self._turns or self._templating.needs_prompt or any(find_column(values, c) for c in PROMPT_COLUMNS)
         prompt = self._render(values, place) if self._turns else _from_column(values, place) if has_prompt else []
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
@@ -135,7 +137,7 @@ class Templates:
         hidden = self._hidden(values)
         identity = json.dumps([messages, hidden], sort_keys=True, default=str) if hidden else None
         is_text = isinstance(prompt, str) or not has_prompt
-        row = Row(values, place, tuple(messages), is_text, self._templating.tools, identity)
+        row = Row(values, place, tuple(messages), is_text, self._templating.tools, identity, key=key or place)
         inputs = self.inputs(row)
         return replace(row, input_key=loose_key(inputs)) if inputs else row
 
@@ -188,3 +190,64 @@ def require_tokenizable(messages: Sequence[Message], place: str) -> None:
     require_short(sum(len(message["content"]) for message in messages), place)
     if any(HALF_A_CHARACTER.search(message["content"]) for message in messages):
         raise InputError("The text holds half of a character, such as a cut emoji (\\ud83d). Remove it.", place)
+
+
+@dataclass(frozen=True, slots=True)
+class Demonstration:
+    row: Row
+    """Its prompt carries no loss, even where that holds worked examples."""
+    replies: tuple[Message, ...]
+    """What follows the prompt. The assistant's turns are imitated."""
+
+
+def read_demonstrations(sft: SftConfig, data: DataConfig, templating: Templating) -> list[Demonstration]:
+    """A row goes through `data.prompt` and `data.system` if it has their columns, so that it is posed as in GRPO."""
+    templates = cache(lambda prompt, system: Templates(data.prompt if prompt else None, system, templating))
+    completion = RowTemplate(sft.completion, "sft.completion", templating.constants) if sft.completion else None
+
+    def fits(template: Templates, record: Record) -> bool:
+        return all(find_column(record.values, name) for name in template.variables)
+
+    def system_for(record: Record) -> str | None:
+        if (column := find_column(record.values, "system")) and record.values[column]:
+            return "{{ system }}"
+        return data.system if fits(templates(False, data.system), record) else None
+
+    def demonstration(record: Record) -> Demonstration:
+        values, place = record.values, record.place
+        if completion or (column := find_column(values, "completion")):
+            written = completion.render(values, place) if completion else values[column or ""]
+            replies = _as_replies(written, place)
+            row = templates(fits(templates(True, None), record), system_for(record)).apply(values, place)
+        else:
+            opening, replies = _split(record)
+            system = None if opening[0]["role"] == "system" else system_for(record)
+            row = templates(False, system).apply({**values, "prompt": opening}, place)
+        if not any(
+            reply["role"] == "assistant" and (reply["content"].strip() or reply.get("tool_calls")) for reply in replies
+        ):
+            raise InputError("The answer to imitate is empty. Fill it in or remove the row.", place)
+        require_tokenizable(replies, place)
+        return Demonstration(row, tuple(replies))
+
+    columns = {*templates(True, None).variables, *PROMPT_COLUMNS}
+    return [demonstration(record) for record in read_records(sft.data, columns=columns, encoding=data.encoding)]
+
+
+def _as_replies(completion: object, place: str) -> list[Message]:
+    if not isinstance(completion, str | list | tuple):  # a number, or an action as an object
+        completion = "" if completion is None else json.dumps(completion, ensure_ascii=False, default=str)
+    replies = as_prompt(completion, place)
+    return [{"role": "assistant", "content": replies}] if isinstance(replies, str) else replies
+
+
+def _split(record: Record) -> tuple[list[Message], list[Message]]:
+    """A conversation, before its first answer and from there on."""
+    column = next(filter(None, (find_column(record.values, name) for name in PROMPT_COLUMNS)), None)
+    messages = as_prompt(record.values[column], record.place) if column else ""
+    roles = [] if isinstance(messages, str) else [message["role"] for message in messages]
+    if isinstance(messages, str) or "user" not in roles or "assistant" not in roles[roles.index("user") :]:
+        fix = 'Or give whole conversations in "messages", or set sft.completion to a template such as "{{ answer }}".'
+        raise missing_column("sft.data", "completion", record.values, record.place, fix)
+    first = roles.index("assistant", roles.index("user"))
+    return messages[:first], messages[first:]

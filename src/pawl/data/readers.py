@@ -1,13 +1,18 @@
-"""Rows from a file, the Hub or a Python object."""
+"""Rows from a file, the Hub or a Python object. `tables.py` and `workbooks.py` have CSV and Excel."""
 
+import datetime
+import importlib
+import json
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from decimal import Decimal
 from pathlib import Path
+from types import ModuleType
 from typing import Any
+from uuid import UUID
 
-from pawl.data.columnar import columnar_records, read_hub, read_parquet
-from pawl.data.json_rows import read_json
-from pawl.data.records import Record, as_record, require_within_limits
+from pawl.data.records import Record, as_record, find_column, require_within_limits, too_deep
 from pawl.data.tables import HEADER_WITHIN_ROWS, count_named, read_table
 from pawl.errors import InputError
 from pawl.files import read_text
@@ -90,3 +95,182 @@ def _read_object(rows: Any, name: str) -> list[Record]:
     if isinstance(rows, Mapping) or not isinstance(rows, Iterable):
         raise InputError(f"Pass a list of rows, a Dataset or a DataFrame, not {type(rows).__name__}.", name)
     return [as_record(row, f"{name}[{index}]") for index, row in enumerate(rows)]
+
+
+_GAP = re.compile(r"[\s,\ufeff]*")  # joining files leaves byte-order marks between rows
+_FIXES = {  # by the text at which the parser stopped
+    r"//|/\*|#": "JSON has no comments. Remove this one.",
+    r"['\u2018\u201c\u201d]": 'Put names and text in straight double quotes (").',
+    r"True|False|None": "Write true, false and null.",
+    r"[\n\t]": "Close the quote, or write a line break in a text as \\n and a tab as \\t.",
+    r"\\": "Write a backslash as \\\\.",
+}
+
+
+def read_json(text: str, name: str, columns: Collection[str]) -> list[Record]:
+    """JSON or JSONL. Files often have the other one's suffix, so the text decides."""
+    values = list(_values(text, name))
+    if len(values) == 1 and (rows := _rows_inside(values[0][1], columns)) is not None:
+        return [as_record(row, f"{name} row {number}") for number, row in enumerate(rows, 1)]
+    return [as_record(value, f"{name}:{line}") for line, value in values]
+
+
+def _rows_inside(document: Any, columns: Collection[str]) -> list[Any] | None:
+    """The rows of `[...]` or of a wrapper such as `{"data": [...]}`. None if the document is itself a row."""
+    if isinstance(document, dict) and (rows := _from_columns(document)):
+        return rows
+    if isinstance(document, dict) and not any(find_column(document, column) for column in columns):
+        lists = [value for value in document.values() if isinstance(value, list)]
+        return lists[0] if len(lists) == 1 and all(isinstance(row, dict) for row in lists[0]) else None
+    return document if isinstance(document, list) else None
+
+
+def _from_columns(document: dict[str, Any]) -> list[dict[str, Any]]:
+    """What `DataFrame.to_json` writes unless told otherwise: `{"prompt": {"0": ..., "1": ...}, ...}`."""
+    index = next(iter(document.values()), None)
+    if not (isinstance(index, dict) and all(map(str.isdecimal, index))):
+        return []
+    if not all(isinstance(column, dict) and column.keys() == index.keys() for column in document.values()):
+        return []
+    return [{name: column[row] for name, column in document.items()} for row in index]
+
+
+def _values(text: str, name: str) -> Iterator[tuple[int, Any]]:
+    """Each top-level value, with the line it starts on."""
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_constant=_constant)
+    line, start, end = 1, 0, 0
+    while (following := _GAP.match(text, end).end()) < len(text):  # type: ignore[union-attr]  # it always matches
+        line, start = line + text.count("\n", start, following), following
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            where = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
+            raise InputError(
+                f"This is not valid JSON: {where}. {_fix(text, error.pos)}".rstrip(), f"{name}:{line}"
+            ) from None
+        except ValueError as error:
+            raise InputError(str(error), f"{name}:{line}") from None
+        except RecursionError:
+            raise too_deep(f"{name}:{line}") from None
+        yield line, value
+
+
+def _fix(text: str, position: int) -> str:
+    # Python 3.13 stops at the comma, and earlier versions after it.
+    if re.match(r",?\s*[\]}]", text[position:]) and text[: position + 1].rstrip("]}").rstrip().endswith(","):
+        return "Remove the comma after the last item."
+    return next((fix for sign, fix in _FIXES.items() if re.compile(sign).match(text, position)), "")
+
+
+def _constant(name: str) -> float | None:
+    """Python writes a data frame's missing value as NaN, which a template would print as if it were text."""
+    return None if name == "NaN" else float(name)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f'The key "{key}" appears twice in one object. Keep one.')
+    return mapping
+
+
+def read_parquet(path: Path) -> list[Record]:
+    parquet = _from_extra("pyarrow.parquet", str(path))
+
+    try:
+        _refuse_a_bomb(path)
+        rows = parquet.ParquetFile(path).read().to_pylist()
+    except (OSError, ValueError, OverflowError, NotImplementedError) as error:
+        raise InputError(f"This cannot be read as a Parquet file: {error}", str(path)) from None
+    return columnar_records(rows, path.name)
+
+
+def read_hub(source: str, subset: str | None, split: str, revision: str | None) -> list[Record]:
+    datasets = _from_extra("datasets", source)
+    name = source.removeprefix("hf://").removeprefix("datasets/")
+    try:
+        rows = datasets.load_dataset(name, subset, split=split, revision=revision)
+    except Exception as error:  # the library has no common base for network, access and format errors
+        fix = "Check the name, data.subset, data.split and data.eval_split; a private data set needs HF_TOKEN."
+        raise InputError(f"The data set cannot be loaded: {str(error).rstrip('.')}. {fix}", source) from None
+    try:
+        return columnar_records(rows, f"{source} {split}")
+    except ImportError:  # an image or a sound is decoded as its row is read
+        raise InputError("A column holds media, which is not text or a number. Remove it.", source) from None
+
+
+def columnar_records(rows: Iterable[Any], name: str) -> list[Record]:
+    """Parquet, Hub data sets and data frames give every row every field. The nulls are removed, at every depth."""
+    places = ((row, f"{name} row {number}") for number, row in enumerate(rows, 1))
+    return [as_record(_plain(row, place), place) for row, place in places]
+
+
+def _plain(value: Any, place: str) -> Any:
+    """`value` made only of what JSON can hold."""
+    if hasattr(value, "tolist"):  # numpy
+        value = value.tolist()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {name: _plain(item, place) for name, item in value.items() if item is not None}
+    if isinstance(value, list | tuple):
+        return [_plain(item, place) for item in value]
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta | Decimal | UUID):
+        return str(value)
+    raise InputError(f"A column holds {type(value).__name__}, which is not text or a number. Remove it.", place)
+
+
+def _from_extra(module: str, place: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise InputError("Reading this needs an extra: pip install 'pawl-rl[datasets]'", place) from None
+
+
+MAX_PACKING = 200
+MAX_TIGHTLY_PACKED_BYTES = 1_000_000_000
+"""A file may unpack to this much, or to MAX_PACKING times its size if that is more."""
+BYTES_PER_VALUE = 100
+"""About what Python needs for a value and its place in a row, whatever it holds."""
+
+
+def _refuse_a_bomb(path: Path) -> None:
+    """A small Parquet file can repeat a value a billion times, so it is measured before it is unpacked."""
+    limit = max(MAX_TIGHTLY_PACKED_BYTES, MAX_PACKING * path.stat().st_size)
+    if any(size > limit for size in _sizes(path)):
+        cause = f"This unpacks to over {limit:,} bytes, and to over {MAX_PACKING} times its size."
+        raise InputError(f"{cause} Move text that every row repeats into a template, or save it as JSONL.", str(path))
+
+
+def _sizes(path: Path) -> Iterator[int]:
+    """Lower bounds on the unpacked size: first what the file states, then what has been counted so far."""
+    from pyarrow import parquet
+
+    metadata = parquet.read_metadata(path)
+    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+    chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
+    size = BYTES_PER_VALUE * max(metadata.num_rows, sum(chunk.num_values for chunk in chunks))
+    yield size + sum(chunk.total_uncompressed_size for chunk in chunks)
+
+    # What it states counts a repeated text once. Read as a dictionary, that can be measured without being copied.
+    texts = {chunk.path_in_schema for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"}
+    deltas = {chunk.path_in_schema for chunk in chunks if any("DELTA" in name for name in chunk.encodings)}
+    with parquet.ParquetFile(path, read_dictionary=list(texts - deltas)) as file:
+        for index in range(len(groups)):
+            for batch in file.iter_batches(batch_size=1024, row_groups=[index]):
+                size += sum(map(_bytes_in, batch.columns))
+                yield size
+
+
+def _bytes_in(array: Any) -> int:
+    import pyarrow
+    from pyarrow import compute
+
+    if isinstance(array, pyarrow.StructArray):
+        return sum(map(_bytes_in, array.flatten()))
+    if isinstance(array, pyarrow.ListArray | pyarrow.LargeListArray | pyarrow.FixedSizeListArray):
+        return _bytes_in(array.values)
+    if isinstance(array, pyarrow.DictionaryArray):
+        return compute.sum(compute.binary_length(array.dictionary).take(array.indices)).as_py() or 0
+    return array.nbytes

@@ -11,15 +11,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pawl.config.settings import DataConfig
+from pawl.config.schema import DataConfig
 from pawl.data.keys import alike, as_json, exact_key, likenesses, prompt_key
 from pawl.data.prompts import Templates, Templating
 from pawl.data.readers import read_records
 from pawl.data.records import column_value, find_column, has_column, missing_column
-from pawl.episode import Row
 from pawl.errors import InputError
+from pawl.types import Row
 
 log = logging.getLogger(__name__)
+
 
 CONFIRM_ROWS = 400
 WATCH_ROWS = 100
@@ -111,9 +112,9 @@ def _load(
     templates = Templates(data.prompt, data.system, templating)
     choice: dict[str, Any] = {"subset": data.subset, "split": split, "revision": data.revision}
     records = read_records(source, columns=templates.columns, name=name, encoding=data.encoding, **choice)
-    ranked = []
-    for record in records:
-        row = templates.apply(record.values, record.place)
+    ranked, origin = [], f"{name} {source}" if isinstance(source, str) else name
+    for index, record in enumerate(records):
+        row = templates.apply(record.values, record.place, key=f"{origin}#{index}")
         rank = exact_key(templates.inputs(row))
         keys = (prompt_key(row), rank) if exact else likenesses(row)
         if data.split_by is not None:

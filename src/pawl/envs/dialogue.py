@@ -4,21 +4,19 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pawl.chat.chat import Ask, Chat, Unanswered
 from pawl.config.envs import DialogueEnv
 from pawl.data.prompts import RowTemplate
 from pawl.data.records import find_column, missing_column
-from pawl.envs.env import Env, EnvFailure, Step, as_text
-from pawl.episode import Message, Row
 from pawl.errors import InputError, RunError
-from pawl.reasoning import spoken
 from pawl.seeds import derive_seed
+from pawl.text import as_text, spoken
+from pawl.types import Chat, ChatError, ChatRequest, Env, EnvFailure, Message, Row, Step
 
 _SILENCE = "..."  # many servers refuse an empty message
 
 
-class Script:
-    """The settings, compiled."""
+class UserSimulator:
+    """The counterpart, and its templates."""
 
     def __init__(self, settings: DialogueEnv, chat: Chat, constants: Mapping[str, Any]) -> None:
         self.settings, self.chat, counterpart = settings, chat, settings.counterpart
@@ -51,9 +49,9 @@ class Script:
         settings = self.settings.counterpart
         try:
             reply = await self.chat.reply(
-                Ask(tuple(view), settings.max_tokens, settings.temperature, settings.top_p, seed)
+                ChatRequest(tuple(view), settings.max_tokens, settings.temperature, settings.top_p, seed)
             )
-        except Unanswered as failure:
+        except ChatError as failure:
             raise EnvFailure(f"the counterpart did not answer: {failure}") from None
         except InputError as error:
             raise RunError(f"env.counterpart  {error}") from error
@@ -77,18 +75,18 @@ class Script:
 
 
 class Dialogue(Env):
-    def __init__(self, script: Script, group_seed: int, seed: int) -> None:
-        self._script, self._group_seed, self._seed = script, group_seed, seed
+    def __init__(self, user: UserSimulator, group_seed: int, seed: int) -> None:
+        self._user, self._group_seed, self._seed = user, group_seed, seed
         self._view: list[Message] = []
 
     async def reset(self, row: Row) -> tuple[Message, ...]:
-        self._row, script = row, self._script
-        if (system := script.system.render(row.values, row.place)).strip():
+        self._row, user = row, self._user
+        if (system := user.system.render(row.values, row.place)).strip():
             self._view.append({"role": "system", "content": system})
-        if script.settings.opens == "policy":
+        if user.settings.opens == "policy":
             return row.messages
-        self._view.append({"role": "user", "content": script.prompt.render(row.values, row.place) or _SILENCE})
-        first = await script.opening(tuple(self._view), self._group_seed)
+        self._view.append({"role": "user", "content": user.prompt.render(row.values, row.place) or _SILENCE})
+        first = await user.opening(tuple(self._view), self._group_seed)
         self._view.append({"role": "assistant", "content": first})
         if not row.has_prompt:
             return (*row.messages, {"role": "user", "content": first})
@@ -98,9 +96,9 @@ class Dialogue(Env):
     async def step(self, message: Message) -> Step:
         said = spoken(message["content"])
         self._view.append({"role": "user", "content": said or _SILENCE})
-        reply = await self._script.reply(self._view, derive_seed(self._seed, len(self._view)))
+        reply = await self._user.reply(self._view, derive_seed(self._seed, len(self._view)))
         self._view.append({"role": "assistant", "content": reply})
         try:
-            return Step(({"role": "user", "content": reply},), done=self._script.stops(self._row, said, reply))
+            return Step(({"role": "user", "content": reply},), done=self._user.stops(self._row, said, reply))
         except InputError as error:
             raise RunError(str(error)) from error

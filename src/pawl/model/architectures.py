@@ -8,16 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from pawl.model import decoder
-from pawl.model.kernels.autograd import Activate, Normalise, Step
+from pawl.model.kernels.autograd import Activate, Normalise, Prologue
 from pawl.model.kernels.check import Sizes
-from pawl.model.kernels.operands import COMPILED_ACTIVATIONS, Norm, Rotation, Scoring
+from pawl.model.kernels.operands import COMPILED_ACTIVATIONS, CacheShape, Norm, Rotation, Scoring
 from pawl.model.kernels.plain import Kernels
-from pawl.model.linear import Dense, Joined, Linear, SideBySide
-from pawl.model.lora import shape_of
-from pawl.model.paged import CacheShape
-from pawl.model.projections import FusedProjection
+from pawl.model.linear import Dense, FusedProjection, Joined, Linear, SideBySide
+from pawl.model.lora import linear_layers, shape_of
 from pawl.model.quantized import QuantizedLinear, is_quantized
-from pawl.model.targets import linear_layers
 
 ARCHITECTURES = frozenset(
     {"llama", "mistral", "phi3", "granite", "gemma2", "gemma3_text", "gpt2"}
@@ -73,7 +70,7 @@ def _activation(config: Any) -> str:
     return "gelu_pytorch_tanh" if name == "gelu_new" else name
 
 
-class Conversion:
+class DecoderBuilder:
     """The model's modules stay in place, with their parameters, so that FSDP's hooks on them still run."""
 
     def __init__(self, model: Any, kernels: Kernels) -> None:
@@ -184,7 +181,7 @@ class Conversion:
         up = self._projection(block, names, norm)
         return decoder.FeedForward(up, self._projection(block, ["c_proj" if self._is_gpt2 else "down_proj"], activate))
 
-    def _projection(self, block: Any, names: list[str], before: Step | None = None) -> FusedProjection:
+    def _projection(self, block: Any, names: list[str], before: Prologue | None = None) -> FusedProjection:
         layers, kernels = [getattr(block, name) for name in names], self._kernels
         linear: Linear
         if self._is_sharded or any(map(is_quantized, layers)):

@@ -11,12 +11,10 @@ from typing import Any
 from torch import Tensor
 
 from pawl.model.kernels import autograd
-from pawl.model.kernels.operands import Gates, Norm, Rotation, Scoring
+from pawl.model.kernels.operands import CacheShape, Gates, Norm, PackedBatch, PagedBatch, Rotation, Scoring
 from pawl.model.kernels.plain import Kernels
-from pawl.model.kernels.plain_recurrent import activated
-from pawl.model.packed import PackedBatch
-from pawl.model.paged import CacheShape, PagedBatch
-from pawl.model.projections import FusedProjection
+from pawl.model.kernels.plain_attention import activated
+from pawl.model.linear import FusedProjection
 
 
 @dataclass(frozen=True)

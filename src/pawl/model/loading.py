@@ -16,7 +16,7 @@ from transformers.utils.hub import cached_file
 from transformers.utils.import_utils import is_peft_available
 from transformers.utils.peft_utils import find_adapter_config_file
 
-from pawl.config.settings import ModelConfig
+from pawl.config.schema import ModelConfig
 from pawl.errors import InputError
 from pawl.model import quantized
 
@@ -53,16 +53,16 @@ def load_model(settings: ModelConfig, device: torch.device, dtype: torch.dtype |
     return model.eval().requires_grad_(False)
 
 
-def load_skeleton(settings: ModelConfig) -> Any:
+def load_meta_model(settings: ModelConfig) -> Any:
     """The model's layers and their shapes, with no weights behind them. Its config says how they will be held."""
     config = load_config(settings)
     scheme = quantized.scheme_for(config, settings.quantize) or getattr(config, "quantization_config", None)
     with _explained(settings), torch.device("meta"):
         trusted = _hub_options(settings)["trust_remote_code"]
-        skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=trusted)
+        meta_model = AutoModelForCausalLM.from_config(config, trust_remote_code=trusted)
     if scheme:
-        skeleton.config.quantization_config = scheme
-    return skeleton
+        meta_model.config.quantization_config = scheme
+    return meta_model
 
 
 def load_config(settings: ModelConfig) -> Any:
@@ -76,9 +76,9 @@ def load_tokenizer(settings: ModelConfig) -> Any:
         return AutoTokenizer.from_pretrained(settings.name, mistral_format=False, **_hub_options(settings))
 
 
-def declared_eos_ids(settings: ModelConfig, skeleton: Any) -> set[int]:
+def declared_eos_ids(settings: ModelConfig, meta_model: Any) -> set[int]:
     """Only the end tokens are taken from `generation_config.json`: its sampling defaults never apply."""
-    configs = [skeleton.config, skeleton.config.get_text_config()]
+    configs = [meta_model.config, meta_model.config.get_text_config()]
     with _explained(settings), suppress(OSError):  # the file is optional
         configs.append(GenerationConfig.from_pretrained(settings.name, **_hub_options(settings)))
     declared = [getattr(config, "eos_token_id", None) for config in configs]

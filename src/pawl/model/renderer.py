@@ -1,22 +1,23 @@
 """The one place where messages become tokens, and sampled tokens become text."""
 
 import re
-from collections.abc import Collection, Sequence
+from bisect import bisect_right
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
 
-from pawl import reasoning
-from pawl.config.settings import ModelConfig
-from pawl.episode import Message, Tokens, Tools, Turn
+from pawl.config.schema import ModelConfig
 from pawl.errors import InputError
 from pawl.files import read_text
-from pawl.model.markup import Markup
-from pawl.model.tool_prompt import ToolSupport
+from pawl.model.chat_template import Markup, ToolSupport
+from pawl.model.trie import shared_length
+from pawl.text import CHANNEL_TAG, REASONING_OPENING, reasoning_closing, spoken
+from pawl.types import Message, Tokens, Tools, Turn
 
 _PREFILL_TOKENS = 96
 
@@ -97,11 +98,11 @@ class Renderer:
     def _opened_reasoning(self, prompt_ids: Tokens) -> str:
         """A tag opens a block if it ends the prompt or begins the assistant's turn. Elsewhere it is only spoken of."""
         tail = self.tokenizer.decode(prompt_ids[-_PREFILL_TOKENS:], clean_up_tokenization_spaces=False)
-        *_, last = None, *reasoning.OPENING.finditer(tail)
+        *_, last = None, *REASONING_OPENING.finditer(tail)
         if last is None:
             return ""
         rest = tail[last.end() :]
-        if reasoning.closing(last[0]) in rest or self._markup.control.search(rest):
+        if reasoning_closing(last[0]) in rest or self._markup.control.search(rest):
             return ""
         begins_the_turn = re.search(r"(assistant|model)\W*(end_header_id\W*)?\Z", tail[: last.start()], re.IGNORECASE)
         return tail[last.start() :] if begins_the_turn or rest.strip() in ("", "thought") else ""
@@ -189,8 +190,8 @@ def _date_macro(now: datetime) -> str:
 
 def _without_channels(message: Message) -> Message:
     """A template writes an earlier turn's channels itself, and takes only what was said."""
-    if message["role"] == "assistant" and reasoning.CHANNEL_TAG.search(message["content"]):
-        return message | {"content": reasoning.spoken(message["content"])}
+    if message["role"] == "assistant" and CHANNEL_TAG.search(message["content"]):
+        return message | {"content": spoken(message["content"])}
     return message
 
 
@@ -199,3 +200,67 @@ def _no_embedding(token: str) -> InputError:
     return InputError(
         f"{cause} Use the model's own tokenizer, or call resize_token_embeddings and save the model again."
     )
+
+
+def shortened(renderer: Renderer, messages: Sequence[Message], limit: int, tools: Tools = ()) -> list[Message]:
+    """Cut from the left until the prompt fits: first whole early exchanges, then the start of the longest content.
+
+    Only messages are cut, never the rendered prompt, so the role markers and the generation prompt survive.
+    """
+    encode = partial(renderer.encode, tools=tools)
+    system = [message for message in messages[:1] if message["role"] == "system"]
+    starts = [index for index, message in enumerate(messages) if message["role"] == "user"] or [len(system)]
+
+    def exchanges(count: int) -> list[Message]:
+        return [*system, *messages[starts[-count] :]]
+
+    def endings(characters: int) -> list[Message]:
+        return [message | {"content": (message["content"] or "")[-characters:]} for message in exchanges(1)]
+
+    longest = max(len(message["content"] or "") for message in exchanges(1))
+    for shorten, most in ((exchanges, len(starts)), (endings, longest)):
+        if kept := bisect_right(range(1, most + 1), limit, key=lambda size: len(encode(shorten(size)))):
+            return shorten(kept)
+    needed = len(encode(endings(1)))
+    raise InputError(f"The chat template alone takes {needed} tokens. Raise sampling.max_prompt_length above {limit}.")
+
+
+class SftTokenizer:
+    def __init__(self, renderer: Renderer, settings: ModelConfig) -> None:
+        self._renderer, self._tokenizer = renderer, renderer.tokenizer
+        options = settings.chat_template_kwargs | {"add_generation_prompt": False}
+        finished = settings.model_copy(update={"chat_template_kwargs": options})
+        self._finished = Renderer(renderer.tokenizer, finished, now=renderer.now)
+        exchange = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}]
+        as_written = self._finished.encode(exchange) if renderer.has_template else ()
+        ends = [self._tokenizer.eos_token_id, *(token for token in as_written if token in renderer.stop_ids)]
+        self._end: Tokens = () if ends[-1] is None else (ends[-1],)
+
+    def turns(self, opening: Sequence[Message], replies: Sequence[Message], tools: Tools = ()) -> Iterator[Turn]:
+        """Each assistant turn in the context that sampling would give it, so a template may drop earlier reasoning."""
+        messages, last = list(opening), None
+        for reply in replies:
+            if reply["role"] == "assistant":
+                renderer = self._renderer
+                prompt = renderer.continued(last, messages, tools) if last else renderer.encode(messages, tools)
+                answer = self._as_templated(messages, reply, tools) or self._as_written(prompt, reply["content"])
+                yield (last := Turn(prompt, answer, (), 0, "eos"))
+            messages.append(reply)
+
+    def _as_templated(self, messages: Sequence[Message], reply: Message, tools: Tools) -> Tokens | None:
+        """What the template adds for `reply`, up to the token that ends the turn. It may spell out a tool call."""
+        if not self._renderer.has_template:
+            return None
+        prompt, whole = self._renderer.encode(messages, tools), self._finished.encode([*messages, reply], tools)
+        shared = shared_length(prompt, whole)
+        # The prompt's last characters and the answer's first may have become one token.
+        seam = self._tokenizer.decode(prompt[shared:])
+        for end in range(shared, min(len(whole), len(prompt) + 4)):
+            if (spelt := self._tokenizer.decode(whole[shared:end])).startswith(seam):
+                answer = (*self._renderer.encode_content(spelt[len(seam) :]), *whole[end:])
+                stop = next((index for index, token in enumerate(answer) if token in self._renderer.stop_ids), None)
+                return answer + self._end if stop is None else answer[: stop + 1]
+        return None
+
+    def _as_written(self, prompt: Tokens, content: str) -> Tokens:
+        return self._renderer.encode_content(content.removeprefix(self._renderer.answer(prompt, ()))) + self._end

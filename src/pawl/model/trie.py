@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pawl.episode import Tokens
+from pawl.types import Tokens
 
 Indices = NDArray[np.int64]
 

@@ -1,19 +1,103 @@
-"""The user's reward functions: which arguments they take, and whether the rows can supply them.
+"""Rewards that are functions: how they are found, which arguments they take, and whether the rows can supply them.
 
 Every argument is a copy, so that a function which changes one corrupts neither a record nor another answer's score.
 """
 
+import functools
 import inspect
-from collections.abc import Callable, Collection, Sequence
+import logging
+import math
+import os
+import reprlib
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
-from pawl.data.records import find_column
-from pawl.episode import Episode, Row
-from pawl.errors import InputError, did_you_mean
-from pawl.rewards.calls import Call, Function, Log, TrainerState
-from pawl.rewards.columns import require_column
+from pydantic import TypeAdapter, ValidationError
+
+from pawl.config.rewards import BUILT_INS, FunctionReward, Range, RewardConfig, RewardSettings
+from pawl.data.records import column_value, find_column, has_column
+from pawl.errors import InputError, RunError, WarnOnce, did_you_mean
+from pawl.rewards.decorator import layers
+from pawl.rewards.runner import Call, Failed, Function, Log, Malformed, Returned, Runner
+from pawl.text import abridged
+from pawl.threads import all_of
+from pawl.types import Episode, Group, RewardContext, Row, Scores, TrainerState
+from pawl.usercode import FILE_MODULE_PREFIX, load_object
+
+log = logging.getLogger(__name__)
+
+
+class CallableReward(ABC):
+    """A reward that is a function: its calls for one group, and what their failures mean."""
+
+    per_answer: ClassVar[bool] = True
+
+    def __init__(self, name: str, spec: RewardSettings, range: Range | None, runner: Runner) -> None:
+        self.name, self.spec, self.range, self._run = name, spec, range, runner
+        self._warn_once = WarnOnce(log)
+
+    @abstractmethod
+    def check(self, rows: Sequence[Row]) -> None: ...
+
+    @abstractmethod
+    def call(self, row: Row, episodes: Sequence[Episode], state: TrainerState) -> Call: ...
+
+    def close(self) -> None:
+        self._run.close()
+
+    async def score(self, group: Group, context: RewardContext) -> Scores:
+        values: list[float | None] = []
+        notes: list[dict[str, Any]] = []
+        metrics: list[tuple[str, float]] = []
+        outcomes = await self._outcomes(group, context.state)
+        for outcome in outcomes:
+            if isinstance(outcome, Failed):
+                values.append(self.spec.error_score)
+                notes.append({f"{self.name}/error": outcome.reason})
+            else:
+                values += outcome.scores
+                notes += _notes(outcome)
+                metrics += outcome.log.metrics
+        return Scores(values, notes, metrics, any(isinstance(one, Failed) or one.applies for one in outcomes))
+
+    async def _outcomes(self, group: Group, state: TrainerState) -> list[Returned | Failed]:
+        """One for the whole group, or one for each episode."""
+        whole = None
+        if not self.per_answer and len(group.episodes) > 1:
+            whole = await self._call(group.row, group.episodes, state)
+            if isinstance(whole, Returned):
+                return [whole]
+        # After a failure, this finds the answers at fault, so that the others keep their scores.
+        outcomes = await all_of(self._call(group.row, [episode], state) for episode in group.episodes)
+        for episode, outcome in zip(group.episodes, outcomes, strict=True):
+            if isinstance(outcome, Failed):
+                fate = "is unscored" if self.spec.on_error == "unscored" else f"scores {self.spec.on_error:g}"
+                self._explain(group.row, outcome, f"This answer {fate}: {abridged(episode.answer, 400)!r}")
+        if isinstance(whole, Failed):
+            self._explain(group.row, whole, "Called on one answer at a time, it scored them all")
+        return outcomes
+
+    async def _call(self, row: Row, episodes: Sequence[Episode], state: TrainerState) -> Returned | Failed:
+        outcome = await self._run(self.call(row, episodes, state))
+        if isinstance(outcome, Malformed):
+            raise RunError(f'{row.place}  reward "{self.name}" {outcome.reason}.')
+        return outcome
+
+    def _explain(self, row: Row, failure: Failed, consequence: str) -> None:
+        message = '%s  reward "%s" %s. %s. Its later failures are noted in rollouts.jsonl only.'
+        self._warn_once(message, row.place, self.name, failure.reason, consequence)
+
+
+def _notes(outcome: Returned) -> list[dict[str, Any]]:
+    """Values that are not one per answer cannot be matched to answers, so each answer gets them all."""
+    size, extras = len(outcome.scores), outcome.log.extras
+    return [{key: values[i] if len(values) == size else values for key, values in extras.items()} for i in range(size)]
+
 
 _TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 _ANSWER_ARGUMENTS: dict[str, Callable[[Episode], Any]] = {
@@ -53,13 +137,14 @@ def parameters_of(function: Function, reward: str) -> Parameters:
     )
 
 
-@dataclass(frozen=True, slots=True)
-class GroupFunction:
+class GroupFunction(CallableReward):
     """TRL's form: lists in, a list out."""
 
-    name: str
-    parameters: Parameters
-    per_answer: ClassVar[bool] = False
+    per_answer = False
+
+    def __init__(self, name: str, spec: RewardSettings, function: Function, runner: Runner) -> None:
+        super().__init__(name, spec, None, runner)
+        self.parameters = parameters_of(function, name)
 
     def check(self, rows: Sequence[Row]) -> None:
         _refuse_collisions(rows, [name for name in _TRL_ARGUMENTS if self.parameters.accepts(name)], self.name)
@@ -93,15 +178,14 @@ class GroupFunction:
         return Call(accepted, len(episodes), log)
 
 
-@dataclass(frozen=True, slots=True)
-class AnswerFunction:
+class AnswerFunction(CallableReward):
     """The form that `@pawl.reward` marks: one answer in, one score out."""
 
-    name: str
-    parameters: Parameters
-    per_answer: ClassVar[bool] = True
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self, name: str, spec: RewardSettings, function: Function, runner: Runner, range: Range | None
+    ) -> None:
+        super().__init__(name, spec, range, runner)
+        self.parameters = parameters_of(function, name)
         if not {"completion", "messages"}.intersection(self.parameters.named):
             raise InputError(f'reward "{self.name}" is marked with @pawl.reward, so it must take `completion`.')
 
@@ -134,3 +218,96 @@ def _refuse_collisions(rows: Sequence[Row], reserved: Collection[str], reward: s
                     "Rename the column.",
                     row.place,
                 )
+
+
+def require_column(row: Row, column: str, reward: str, fix: str = "") -> None:
+    value = column_value(row.values, column)
+    is_blank = isinstance(value, str) and not value.strip()
+    if value is None or is_blank or (isinstance(value, float) and math.isnan(value)):
+        problem = (
+            "empty here." if has_column(row.values, column) else f"missing here.{did_you_mean(column, row.values)}"
+        )
+        raise InputError(
+            f'reward "{reward}" needs the column "{column}", which is {problem} Columns: {", ".join(row.values)}.{fix}',
+            row.place,
+        )
+
+
+def check_references(rows: Sequence[Row], column: str, reward: str, parse: Callable[[Any], object]) -> None:
+    """`parse` raises ValueError, with the rest of a sentence about the value."""
+    for row in rows:
+        require_column(row, column, reward)
+        try:
+            parse(column_value(row.values, column))
+        except ValueError as error:
+            shown = reprlib.repr(column_value(row.values, column))
+            raise InputError(
+                f'reward "{reward}" cannot use the column "{column}": {shown} {error}.', row.place
+            ) from None
+
+
+_IN_MEMORY = "<object"
+
+
+def describe(
+    rewards: Sequence[Function | Mapping[str, Any] | str], setting: str = "rewards"
+) -> tuple[list[RewardConfig], dict[str, Function]]:
+    """A spec for each reward, and the objects among them by their `use`. Paths are relative to the current folder."""
+    specs: list[RewardConfig] = []
+    functions: dict[str, Function] = {}
+    for index, reward in enumerate(rewards):
+        entry: dict[str, Any] = dict(reward) if isinstance(reward, Mapping) else {"use": reward}
+        if callable(use := entry.get("use")):
+            entry["use"] = _import_path(use) or f"{_IN_MEMORY} {index}>:{_name(use)}"
+            functions[entry["use"]] = use
+        for key in ("use", "to_reward"):
+            if isinstance(code := entry.get(key), str) and ".py:" in code:
+                file, _, name = code.rpartition(":")
+                entry[key] = f"{Path(file).resolve()}:{name}"
+        for key in ("schema", "data"):
+            if isinstance(path := entry.get(key), str | os.PathLike) and "://" not in str(path):
+                entry[key] = str(Path(path).resolve())
+        specs.append(_validate(entry, f"{setting}.{index}"))
+    return specs, functions
+
+
+def find_function(use: str, functions: Mapping[str, Function]) -> Function:
+    if use.startswith(_IN_MEMORY) and use not in functions:
+        raise InputError(
+            f'The reward "{use.rpartition(":")[2]}" was passed from Python, and a config cannot hold its code. '
+            "Pass it again in rewards=[...], or put it in a file and set `use: file.py:function`."
+        )
+    function = functions[use] if use in functions else load_object(use)
+    if isinstance(function, type):
+        raise InputError(f"The reward {use} is a class. Give an instance of it.")
+    if not callable(function):
+        raise InputError(f"The reward {use} is a {type(function).__name__}, not a function.")
+    return function
+
+
+def _import_path(function: Function) -> str | None:
+    """`package.module:name`, if another process would find the function there."""
+    module, name = getattr(function, "__module__", None) or "__main__", _name(function)
+    if module == "__main__" or module.startswith(FILE_MODULE_PREFIX):
+        return None
+    return f"{module}:{name}" if getattr(sys.modules.get(module), name, None) is function else None
+
+
+def _name(function: Function) -> str:
+    named = next(
+        layer for layer in layers(function) if hasattr(layer, "__name__") or not isinstance(layer, functools.partial)
+    )
+    return getattr(named, "__name__", type(named).__name__).strip("<>")
+
+
+def _validate(entry: dict[str, Any], place: str) -> RewardConfig:
+    try:
+        return TypeAdapter(RewardConfig).validate_python(entry)
+    except ValidationError as error:
+        problem = error.errors()[0]
+    kind, *keys = map(str, problem["loc"])
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "extra_forbidden":
+        known = (field.alias or key for key, field in BUILT_INS.get(kind, FunctionReward).model_fields.items())
+        message = f"is not a setting.{did_you_mean(keys[0], known)}"
+    raise InputError(message, ".".join([place, *keys[:1]]))

@@ -11,9 +11,7 @@ from typing import Any
 
 from math_verify import LatexExtractionConfig, parse, verify
 
-from pawl.rewards.expressions import plain
-from pawl.rewards.final_answer import reference_expression
-from pawl.rewards.number_text import read_number
+from pawl.rewards.final_answer import plain, read_number, reference_expression
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its time-outs are off
 

@@ -6,9 +6,10 @@ import string
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from pawl.config.verifiers import (
+from pawl.config.rewards import (
     ContainsReward,
     ExactMatchReward,
     JsonReward,
@@ -19,19 +20,15 @@ from pawl.config.verifiers import (
     VerifierSettings,
 )
 from pawl.data.records import column_value
-from pawl.episode import Episode, Row
 from pawl.errors import InputError
-from pawl.json_text import json_object, last_json_object
-from pawl.reasoning import after_reasoning
-from pawl.rewards.calls import Call, Function, TrainerState
-from pawl.rewards.columns import check_references
-from pawl.rewards.final_answer import final_expression, marked_answer, reference_expression
-from pawl.rewards.grading import FunctionGrader, Grader
-from pawl.rewards.number_text import read_number
-from pawl.rewards.runners import Runner
+from pawl.rewards.final_answer import final_expression, marked_answer, read_number, reference_expression
+from pawl.rewards.functions import CallableReward, check_references
+from pawl.rewards.runner import Call, Function, Runner
+from pawl.text import after_reasoning, json_object, last_json_object
+from pawl.types import Episode, Row, TrainerState
 
 
-class Answer(NamedTuple):
+class AnswerText(NamedTuple):
     text: str
     tokens: int
     is_finished: bool
@@ -45,17 +42,14 @@ class Answer(NamedTuple):
         return final_expression(self.text, self.is_finished)
 
 
-Rules = tuple[Callable[[Any], Any], Callable[[Answer, Any], float]]
+Rules = tuple[Callable[[Any], Any], Callable[[AnswerText, Any], float]]
 """How to parse a reference (raising ValueError), and how to grade an answer against the result."""
 
 
-class Verifier:
-    """A built-in, set up to be checked and called like a user's function."""
-
-    per_answer: ClassVar[bool] = True
-
+class Verifier(CallableReward):
     def __init__(self, name: str, spec: VerifierSettings) -> None:
-        self.name, self._spec = name, spec
+        super().__init__(name, spec, (0.0, 1.0), Runner(spec, self.verify, partial(_verify_function, name, spec)))
+        self._spec = spec
         self._parse, self._grade = _rules(name, spec)
 
     def check(self, rows: Sequence[Row]) -> None:
@@ -66,23 +60,18 @@ class Verifier:
         (episode,) = episodes
         column = self._spec.reference_column
         reference = None if column is None else column_value(row.values, column)
-        message = Answer(episode.answer, episode.sampled_tokens, episode.is_finished)
+        message = AnswerText(episode.answer, episode.sampled_tokens, episode.is_finished)
         return Call({"message": message, "reference": reference})
 
-    def score(self, message: Answer, reference: Any) -> float:
+    def verify(self, message: AnswerText, reference: Any) -> float:
         parsed = None if self._spec.reference_column is None else self._parse(reference)
         text = message.text if self._spec.include_reasoning else after_reasoning(message.text)
         return 0.0 if text is None else float(self._grade(message._replace(text=text.strip()), parsed))
 
 
-def verifier_grader(name: str, spec: VerifierSettings) -> Grader:
-    verifier = Verifier(name, spec)
-    runner = Runner(spec, verifier.score, partial(verifier_function, name, spec))
-    return FunctionGrader(name, spec, (0.0, 1.0), verifier, runner)
-
-
-def verifier_function(name: str, spec: VerifierSettings) -> Function:
-    return Verifier(name, spec).score
+def _verify_function(name: str, spec: VerifierSettings) -> Function:
+    """For the process that a `timeout` needs."""
+    return Verifier(name, spec).verify
 
 
 def _rules(name: str, spec: VerifierSettings) -> Rules:
@@ -98,8 +87,6 @@ def _rules(name: str, spec: VerifierSettings) -> Rules:
         case JsonReward(json_schema=None):
             return partial(_reference_fields, spec), partial(_json, spec, lambda _: True)
         case JsonReward(json_schema=str() | dict() as schema):
-            from pawl.rewards.schemas import load_schema  # slow to import
-
             return partial(_reference_fields, spec), partial(_json, spec, load_schema(schema, name))
         case LengthReward():
             return _texts, partial(_length, spec)
@@ -134,7 +121,7 @@ def _fold(text: str, ignore_case: bool) -> str:
     return text.casefold() if ignore_case else text
 
 
-def _exact_match(spec: ExactMatchReward, answer: Answer, references: list[str]) -> bool:
+def _exact_match(spec: ExactMatchReward, answer: AnswerText, references: list[str]) -> bool:
     def normal(text: str) -> str:
         if spec.ignore_punctuation:
             text = text.strip(string.whitespace + "!\"'()*,.:;?[]`") or text  # not signs: -5 is not 5, nor C++ C
@@ -143,7 +130,7 @@ def _exact_match(spec: ExactMatchReward, answer: Answer, references: list[str]) 
     return not {normal(answer.text), normal(answer.marked or answer.text)}.isdisjoint(map(normal, references))
 
 
-def _contains(spec: ContainsReward, answer: Answer, references: list[str] | None) -> bool:
+def _contains(spec: ContainsReward, answer: AnswerText, references: list[str] | None) -> bool:
     wanted = [spec.text] if isinstance(spec.text, str) else spec.text or references or []
     text = _fold(answer.text, spec.ignore_case)
 
@@ -154,7 +141,7 @@ def _contains(spec: ContainsReward, answer: Answer, references: list[str] | None
     return (any if spec.require == "any" else all)(map(occurs, wanted))
 
 
-def _regex(spec: RegexReward, answer: Answer, references: list[str] | None) -> bool:
+def _regex(spec: RegexReward, answer: AnswerText, references: list[str] | None) -> bool:
     pattern = re.compile(spec.pattern, re.DOTALL | (re.IGNORECASE if spec.ignore_case else 0))
     *_, last = [pattern.fullmatch(answer.text)] if spec.full_match else [None, *pattern.finditer(answer.text)]
     if last is None or references is None:
@@ -173,7 +160,7 @@ def _reference_number(reference: Any) -> Fraction:
     return number
 
 
-def _number(spec: NumberReward, answer: Answer, reference: Fraction) -> bool:
+def _number(spec: NumberReward, answer: AnswerText, reference: Fraction) -> bool:
     # In decimal, so that a difference of exactly 0.3 is within a tolerance of 0.3.
     if spec.abs_tolerance is None:
         tolerance = min(Fraction("1e-6"), Fraction("1e-4") * abs(reference))
@@ -193,7 +180,7 @@ def _reference_fields(spec: JsonReward, reference: Any) -> dict[str, Any]:
     return {field: fields[field] for field in spec.fields or fields}
 
 
-def _json(spec: JsonReward, fits: Callable[[Any], bool], answer: Answer, reference: dict[str, Any] | None) -> float:
+def _json(spec: JsonReward, fits: Callable[[Any], bool], answer: AnswerText, reference: dict[str, Any] | None) -> float:
     found = json_object(answer.text)
     if found is None and spec.allow_prose:
         found = last_json_object(answer.marked or "")
@@ -220,7 +207,7 @@ def _same(left: Any, right: Any) -> bool:
     return isinstance(left, bool) == isinstance(right, bool) and left == right
 
 
-def _length(spec: LengthReward, answer: Answer, _: None) -> float:
+def _length(spec: LengthReward, answer: AnswerText, _: None) -> float:
     if not answer.text:
         return 0
     length = {"words": len(answer.text.split()), "characters": len(answer.text), "tokens": answer.tokens}[spec.unit]
@@ -228,3 +215,53 @@ def _length(spec: LengthReward, answer: Answer, _: None) -> float:
     if spec.min and length < spec.min:
         return length / spec.min
     return spec.max / length if spec.max and length > spec.max else 1
+
+
+def load_schema(source: dict[str, Any] | str, reward: str) -> Callable[[Any], bool]:
+    """A test of whether a value fits the schema, which is checked in full now and never fetched from the network."""
+    from jsonschema import Draft202012Validator, SchemaError  # slow to import
+    from jsonschema.validators import validator_for
+    from referencing import Registry, Resource
+    from referencing.exceptions import Unresolvable
+    from referencing.jsonschema import DRAFT202012
+
+    place = source if isinstance(source, str) else None
+
+    def refuse(problem: str) -> InputError:
+        return InputError(f'the schema of reward "{reward}" {problem}.', place)
+
+    try:
+        schema = json.loads(Path(source).read_bytes()) if isinstance(source, str) else source
+    except (OSError, ValueError) as error:
+        raise refuse(f"cannot be read as JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise refuse("must be a JSON object")
+    dialect = validator_for(schema, default=Draft202012Validator)
+    registry: Registry[Any] = Registry()  # an empty one, because the default downloads what it lacks
+    try:
+        dialect.check_schema(schema)
+        root = Resource.from_contents(schema, default_specification=DRAFT202012)
+        _resolve_all(root, registry.resolver_with_root(root))
+    except SchemaError as error:
+        raise refuse(f"is invalid at {error.json_path}: {error.message}") from None
+    except Unresolvable as error:
+        raise refuse(f'refers to "{error.ref}", which is not inside it. Nothing is fetched: put it in $defs') from None
+    if "object" not in schema.get("type", "object"):
+        raise refuse("must describe an object, as that is what is read from an answer")
+    validator = dialect(schema, registry=registry)
+
+    def fits(value: Any) -> bool:
+        try:
+            return validator.is_valid(value)
+        except (OverflowError, RecursionError):  # an absurd answer is a wrong one
+            return False
+
+    return fits
+
+
+def _resolve_all(resource: Any, resolver: Any) -> None:
+    for keyword in ("$ref", "$dynamicRef"):
+        if isinstance(resource.contents, dict) and keyword in resource.contents:
+            resolver.lookup(resource.contents[keyword])
+    for child in resource.subresources():
+        _resolve_all(child, resolver.in_subresource(child))

@@ -1,20 +1,22 @@
-"""The run folder: who may write to it, and what stands where."""
+"""The run folder: who may write to it, what stands where, and its records of rounds and of looks."""
 
 import json
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from pydantic import TypeAdapter
 
-from pawl.config.yaml_text import parse_yaml
+from pawl.config.raw import parse_yaml
 from pawl.errors import InputError, PawlError
+from pawl.evaluation.verdict import Verdict
 from pawl.files import read_text, remove_folder, staged_folder, write_text
 from pawl.runs.logs import json_lines
-from pawl.verdict.record import Verdict
 
 FORMAT = 1
 
@@ -165,8 +167,9 @@ class RunFolder:
             return False
         if not (metrics := self.path / "metrics.jsonl").exists():
             return True
-        with metrics.open("rb") as lines:
-            return all(b'"reward": null' in line for line in lines)
+        with metrics.open("rb") as lines, suppress(ValueError, LookupError):  # a line that is torn, or a warm start's
+            return all(json.loads(line)["reward"] is None for line in lines)
+        return False
 
     def refuse_if_taken(self, command: str, resume: bool) -> None:
         if manifest := self.manifest:
@@ -189,3 +192,77 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"This file is damaged: {error}. Restore it from a copy.", str(path)) from None
+
+
+@dataclass(frozen=True)
+class Round:
+    """Models are named by the round that trained them, and the original is 0."""
+
+    number: int
+    parent: int
+    """What it was trained from."""
+    incumbent: int
+    """The champion that it was gated against."""
+    next_draw: int
+    verdict: Verdict
+
+
+def champion(rounds: Sequence[Round]) -> int:
+    return max((round.number for round in rounds if round.verdict.promoted), default=0)
+
+
+def next_parent(rounds: Sequence[Round]) -> int:
+    """Only a rejection rolls back. Gains too small to prove one at a time can then add up to one that is not."""
+    return champion(rounds) if not rounds or rounds[-1].verdict.verdict == "rejected" else rounds[-1].number
+
+
+def read_ledger(path: Path) -> list[Round]:
+    try:
+        lines = [json.loads(line) for line in read_text(path).split("\n") if line] if path.exists() else []
+        return [
+            TypeAdapter(Round).validate_python(line | {"number": line["round"], "verdict": Verdict.from_json(line)})
+            for line in lines
+        ]
+    except (ValueError, KeyError, TypeError):
+        raise InputError("The ledger is damaged. Restore it from a copy.", str(path)) from None
+
+
+def write_ledger(path: Path, rounds: Sequence[Round]) -> None:
+    lines = [
+        {"round": round.number, "parent": round.parent, "incumbent": round.incumbent}
+        | {"champion": champion(rounds[: round.number]), "next_draw": round.next_draw}
+        | round.verdict.to_json()
+        for round in rounds
+    ]
+    write_text(path, "".join(json.dumps(line) + "\n" for line in lines))
+
+
+def take_look(run: RunFolder, prompts: Collection[bytes], evidence: str) -> int:
+    """Record a look, and return its number among those at these prompts, from 1.
+
+    A set that shares a prompt with an earlier one is that set, so adding or dropping rows buys no fresh budget. The
+    same `evidence`, which is the same models with the same scores, shows nothing new and keeps its number.
+    """
+    keys = {key.hex()[:12] for key in prompts}
+    try:
+        with FileLock(run.path / ".looks.lock"):
+            sets = _read(run)
+            related = [one for one in sets if keys.intersection(one["prompts"])]
+            looks = {name: number for one in related for name, number in one["looks"].items()}
+            if evidence not in looks:
+                # Looks that are not in the file: the rounds of `pawl improve`, and the count of a stored run.
+                looks[evidence] = len(looks) + len(read_ledger(run.ledger)) + run.manifest.get("gates", 0) + 1
+                joined = {"prompts": sorted(keys.union(*(one["prompts"] for one in related))), "looks": looks}
+                write_text(run.looks, json.dumps([*(one for one in sets if one not in related), joined]) + "\n")
+    except PermissionError:
+        cause = "The gate counts each look at held-out rows in the run's folder, and cannot write here."
+        raise InputError(f"{cause} Gate a copy of the run.", str(run.path)) from None
+    return looks[evidence]
+
+
+def count_looks(run: RunFolder) -> int:
+    return sum(len(one["looks"]) for one in _read(run))
+
+
+def _read(run: RunFolder) -> list[dict[str, Any]]:
+    return read_json(run.looks) if run.looks.exists() else []

@@ -1,18 +1,21 @@
-"""The run's JSON Lines files, and the lines that go in them."""
+"""What a run says as it goes: its JSON Lines files, and a step's progress for the terminal."""
 
 import json
+import logging
 import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from pawl.advantages import is_tied, scores
 from pawl.data.keys import prompt_key
-from pawl.episode import Episode, Group
 from pawl.files import naming
+from pawl.text import duration, number, printable
+from pawl.types import Episode, Group
 
 NAMES = ("metrics", "rollouts", "watch")
 
@@ -70,7 +73,7 @@ def batch_metrics(groups: Sequence[Group]) -> dict[str, Any]:
 
 
 def rollout_lines(
-    step: int, groups: Sequence[Group], is_trained: Callable[[Episode], bool]
+    step: int, groups: Sequence[Group], is_trained: Callable[[Group, Episode], bool]
 ) -> Iterator[dict[str, Any]]:
     for group in groups:
         for episode in group.episodes:
@@ -87,7 +90,7 @@ def rollout_lines(
                 "rewards": episode.rewards,
                 "reward": episode.reward,
                 "advantage": episode.advantage,
-                "trained": is_trained(episode),
+                "trained": is_trained(group, episode),
                 "policy_version": min((turn.policy_version for turn in episode.turns), default=None),
                 "stop_reason": episode.stop_reason,
                 "completion_tokens": episode.sampled_tokens,
@@ -108,3 +111,52 @@ def _finite(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+@dataclass(frozen=True)
+class Progress:
+    metrics: Mapping[str, Any]
+    """The step's line in `metrics.jsonl`."""
+    total_steps: int
+    seconds_left: float
+    held_out: str | None
+    """The latest scores on the watch rows, in words."""
+    samples: tuple[str, ...]
+
+    @property
+    def headline(self) -> tuple[str, float | None]:
+        name = "reward" if "reward" in self.metrics else "loss"  # GRPO's loss says little, and SFT has no reward
+        return name, self.metrics[name]
+
+    @property
+    def health(self) -> str:
+        metrics = self.metrics
+        parts = [f"grad norm {number(metrics['grad_norm'])}"]
+        if "groups" in metrics:
+            parts.append(f"tied {metrics['tied_groups']}/{metrics['groups']}")
+            parts += [
+                f"{key.replace('_', ' ')} {metrics[key]}" for key in ("unscored", "stale_dropped") if metrics[key]
+            ]
+            parts.append(f"length {metrics['completion_tokens'] / metrics['episodes']:.1f}")
+        return "  ".join(parts)
+
+    def __str__(self) -> str:
+        name, value = self.headline
+        line = (
+            f"step {self.metrics['step']}/{self.total_steps}  {name} {number(value)}  {self.health}  "
+            f"{self.metrics['step_seconds']:.1f} s  {duration(self.seconds_left)} left"
+        )
+        return "\n  ".join([line, *self.samples])
+
+
+class _Fallback(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.getLogger().handlers:
+            print(printable(record.getMessage()), flush=True)
+
+
+def print_unless_configured() -> None:
+    """For Python callers: print progress, unless the program has set up logging for itself."""
+    if not (logger := logging.getLogger("pawl")).handlers:
+        logger.addHandler(_Fallback())
+        logger.setLevel(logger.level or logging.INFO)

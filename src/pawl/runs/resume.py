@@ -1,20 +1,111 @@
-"""Where a run goes on from, and whether it can under the settings and rows that it is now given."""
+"""Resuming a run: under which settings, whether it can, and from where.
 
+`run.json` keeps a hash of each value in the config as it was written. That tells an edit of the file from a value
+that an earlier command overrode. Hashes, because an overridden value was never checked for secrets.
+"""
+
+import hashlib
 import logging
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from pawl.config.settings import Config
+from pydantic import BaseModel, ValidationError
+
+from pawl.config.load import CODE_IN_A_FILE, ConfigSource, as_plain, checked, read_source, resolve_paths, run_folder
+from pawl.config.raw import RawConfig
+from pawl.config.schema import Config
 from pawl.errors import InputError
-from pawl.runs.checkpoints import Position, newest_checkpoint
-from pawl.runs.code import code_hashes
+from pawl.files import user_path
+from pawl.runs.checkpoint import TrainState, newest_checkpoint
 from pawl.runs.folder import RunFolder
 from pawl.runs.logs import log_sizes
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Settings:
+    config: Config
+    written: dict[str, Any] | None
+    """The hashes to keep. None if the run's own `config.yaml` was given, which says nothing of the user's file."""
+
+
+def load_settings(source: ConfigSource, overrides: Sequence[str], resume: bool, command: str = "train") -> Settings:
+    raw, name = read_source(source)
+    resolved = deepcopy(raw)
+    list(resolve_paths(resolved))  # what is missing is reported below, unless an override replaces it
+    written = _hashed(resolved.values)
+    run = RunFolder(run_folder(deepcopy(raw), name, overrides)) if resume else None
+    folder = run and (run if command != "sft" and run.manifest else run.warm_start())
+    if not (run and folder and folder.manifest and (saved := folder.read_settings())):
+        return Settings(checked(raw, name, overrides), written)
+
+    file = user_path(source).resolve() if isinstance(source, str | Path) else None
+    is_own = file == folder.config.resolve()
+    before = folder.manifest.get("written")
+    if before is None:  # a stored run without the hashes: if the file may have been edited, all that it states counts
+        is_in_place = saved.get("run", {}).get("dir") == str(run.path)
+        is_untouched = file and is_in_place and file.stat().st_mtime <= folder.config.stat().st_mtime
+        before = written if is_untouched else {}
+    values = _stated(saved) if is_own else _merged(_stated(saved), before, resolved.values, written)
+    values["run"] = (values.get("run") or {}) | {"dir": str(run.path)}
+    return Settings(checked(RawConfig(values, raw.origins), name, overrides), None if is_own else written)
+
+
+def _merged(saved: Any, before: Any, values: Any, now: Any) -> Any:
+    """`saved`, with each of `values` whose hash went from `before` to another in `now`."""
+    if before == now:
+        return saved
+    sides = (saved, before, now)
+    if all(isinstance(side, list) and len(side) == len(saved) for side in sides):
+        return list(map(_merged, saved, before, values, now))
+    if not all(isinstance(side, dict) for side in sides) or before.get("use") != now.get("use"):
+        return values
+    merged = dict(saved)
+    for key in {**before, **now}:
+        if before.get(key) == now.get(key):
+            continue
+        if all(isinstance(side.get(key, {}), dict) for side in sides):
+            merged[key] = _merged(saved.get(key, {}), before.get(key, {}), values.get(key, {}), now.get(key, {}))
+        elif key in now:
+            merged[key] = _merged(saved[key], before.get(key), values[key], now[key]) if key in saved else values[key]
+        if key not in now and not (isinstance(before[key], dict) and merged.get(key)):
+            merged.pop(key, None)
+    return merged
+
+
+def _hashed(value: Any) -> Any:
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {key: _hashed(item) for key, item in value.items() if item is not None or key not in Config.model_fields}
+    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        return list(map(_hashed, value))
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:12]
+
+
+def _stated(saved: dict[str, Any]) -> dict[str, Any]:
+    """Less the defaults, which belong to one kind of reward or environment and would be in the way of another."""
+
+    def stated(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(stated, value))
+        if not isinstance(value, BaseModel):
+            return as_plain(value)
+        fields = type(value).model_fields.items()
+        return {
+            field.alias or name: stated(getattr(value, name))
+            for name, field in fields
+            if name == "use" or getattr(value, name) != field.default
+        }
+
+    try:
+        return stated(Config.model_validate(saved))
+    except ValidationError:  # which is explained when the result is checked
+        return saved
+
 
 _START_ANEW = "To go on with a change, start a new run with model.adapter set to this folder."
 _FIXED = (
@@ -38,7 +129,7 @@ _OF_A_WARM_START = ("model.", "lora.", "sft", "train.seed")
 @dataclass(frozen=True)
 class ResumePoint:
     checkpoint: Path | None
-    position: Position
+    state: TrainState
     outdates_verdict: bool = False
     """A setting that the gate depends on has changed."""
 
@@ -54,22 +145,22 @@ def find_resume_point(
     found = newest_checkpoint(folder.checkpoints, is_needed=total_steps > trained)
     if trained > (found[1].step if found else 0) and total_steps <= trained:
         # No checkpoint has the end of training. The adapter is enough for the gate and the merge.
-        ended = Position(trained, manifest["next_draw"], watched_step=trained, log_sizes=log_sizes(folder.path))
+        ended = TrainState(trained, manifest["next_draw"], watched_step=trained, log_sizes=log_sizes(folder.path))
         found = folder.latest_adapter, replace(ended, reward_span=folder.reward_span)
     elif trained and found is None:
         raise InputError(f"This run finished training, and kept no checkpoint. {_START_ANEW}", str(folder.path))
     if found is None:
         log.info("There is no checkpoint, so the run starts again.")
         return None
-    checkpoint, position = found
-    if position.step > total_steps:
-        cause = f"This run has taken {position.step} steps, and these settings allow {total_steps}."
+    checkpoint, state = found
+    if state.step > total_steps:
+        cause = f"This run has taken {state.step} steps, and these settings allow {total_steps}."
         raise InputError(f"{cause} Raise train.max_steps.", str(folder.path))
-    log.info("Resuming after step %d.", position.step)
+    log.info("Resuming after step %d.", state.step)
     changed = [key for key in changed if not _is_incidental(key)]
     if changed:  # the user may have removed the reason to stop
-        position = replace(position, stopped=None, collapsed=False, idle_steps=0)
-    return ResumePoint(checkpoint, position, any(not key.startswith(("run.", "train.", "lora.")) for key in changed))
+        state = replace(state, stopped=None, collapsed=False, idle_steps=0)
+    return ResumePoint(checkpoint, state, any(not key.startswith(("run.", "train.", "lora.")) for key in changed))
 
 
 def check_resume(
@@ -143,3 +234,16 @@ def _flat(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield from ((f"{section}.{key}", value) for key, value in content.items())
         elif content is not None:
             yield section, content
+
+
+def code_hashes(config: Config) -> dict[str, str]:
+    files = sorted({Path(name) for name in _files(config.model_dump(mode="json"))})
+    return {str(file): hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.is_file()}
+
+
+def _files(value: Any) -> Iterator[str]:
+    if isinstance(value, str) and (found := CODE_IN_A_FILE.fullmatch(value)):
+        yield found["file"]
+    elif isinstance(value, Mapping | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _files(item)

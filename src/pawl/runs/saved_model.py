@@ -1,25 +1,36 @@
-"""What a MODEL argument names, and the note that lets a saved model be prompted as it was trained."""
+"""What a MODEL argument names, and what travels with a saved model: how to prompt it, and what it trained on."""
 
 import json
 import logging
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import (
+    get_token,
+    hf_hub_download,
+    snapshot_download,
+)
+from huggingface_hub.errors import HfHubHTTPError
 
 from pawl.config.envs import ServerEnv, Task
-from pawl.config.paths import CODE_IN_A_FILE
-from pawl.config.settings import Config, ModelConfig
-from pawl.errors import InputError
+from pawl.config.load import CODE_IN_A_FILE
+from pawl.config.schema import Config, ModelConfig
+from pawl.data.keys import likenesses, loose_key, prompt_key
+from pawl.endpoint import shown
+from pawl.errors import InputError, RunError
 from pawl.files import read_text, user_path
-from pawl.model.adapter_files import CONFIG_FILE, WEIGHTS_FILE
 from pawl.model.loading import NOTE_FILE
-from pawl.runs.checkpoints import checkpoint_folders
+from pawl.model.lora import CONFIG_FILE, WEIGHTS_FILE
+from pawl.runs.checkpoint import checkpoint_folders
 from pawl.runs.folder import FORMAT, RunFolder, read_json
-from pawl.runs.hub import explained
+from pawl.types import Row
 
 log = logging.getLogger(__name__)
+
 
 TEMPLATE_FILE = "chat_template.jinja"
 _SERVED = {"max_completion_length", "stop", "top_p", "top_k", "min_p", "repetition_penalty"}
@@ -139,7 +150,7 @@ def _hub_adapter(name: str) -> Path | None:
     try:
         return Path(snapshot_download(name, allow_patterns=["*.json", "*.jinja", "*.txt", "*.model", WEIGHTS_FILE]))
     except Exception as error:  # the client's errors have no common class
-        raise InputError(f"The adapter cannot be downloaded. {explained(error)}", name) from error
+        raise InputError(f"The adapter cannot be downloaded. {explain_hub_error(error)}", name) from error
 
 
 def _folder_with(name: str, file: str) -> Path | None:
@@ -148,3 +159,73 @@ def _folder_with(name: str, file: str) -> Path | None:
         return Path(hf_hub_download(name, file)).parent
     except Exception:  # whatever the cause, loading it as a full model will either work or explain it
         return None
+
+
+HISTORY_FILE = "trained_on.txt"
+
+_KEY = re.compile("^[0-9a-f]{32}$", re.MULTILINE)
+_PROMPT_KEY = re.compile(rb'"prompt_key": "((?:[0-9a-f]{2})+)"')
+
+
+def read_history(*models: str | Path | None) -> set[bytes]:
+    """Each is a run, a folder inside one, or an export. A Hub name has no history."""
+    return {key for model in filter(None, models) for key in _keys(user_path(model).resolve())}
+
+
+def write_history(folder: Path, keys: Collection[bytes]) -> None:
+    (folder / HISTORY_FILE).write_text("".join(f"{key.hex()}\n" for key in sorted(keys)), encoding="ascii")
+
+
+def among(rows: Sequence[Row], history: set[bytes]) -> list[Row]:
+    return [row for row in rows if history and not history.isdisjoint((prompt_key(row), *likenesses(row)))]
+
+
+def _keys(folder: Path) -> Iterator[bytes]:
+    run = RunFolder(folder)
+    for holder in (folder, run.adapter, *reversed(checkpoint_folders(run.checkpoints))):
+        if (file := holder / HISTORY_FILE).is_file():
+            return map(bytes.fromhex, _KEY.findall(file.read_text(encoding="ascii", errors="replace")))
+    return (key for file in _rollout_files(folder) for key in _logged(file))
+
+
+def _rollout_files(folder: Path) -> Iterator[Path]:
+    """For a stored model without the file: the logs of its run, and of the runs that it started from."""
+    seen = set()
+    while (run := RunFolder.holding(folder)) and run.path not in seen:
+        seen.add(run.path)
+        yield from (*run.path.glob("rollouts.jsonl"), *run.path.glob("rounds/*/rollouts.jsonl"))
+        folder = Path(run.read_settings().get("model", {}).get("adapter") or run.path)
+
+
+def _logged(file: Path) -> Iterator[bytes]:
+    """A long run has gigabytes of lines, and some may be torn, so only one is parsed for each prompt."""
+    seen = set[bytes]()
+    with file.open("rb") as lines:
+        for line in lines:
+            for key in set(_PROMPT_KEY.findall(line)) - seen:
+                seen.add(key)
+                yield bytes.fromhex(key.decode())
+                with suppress(ValueError, LookupError, TypeError):
+                    episode = json.loads(line)
+                    opening = episode["messages"][: episode["opening"]]
+                    yield loose_key(message["content"] for message in opening)
+                    yield loose_key(message["content"] for message in opening if message["role"] != "system")
+
+
+NEW_TOKEN = "Set HF_TOKEN to a token with write access, or run `hf auth login`."
+
+
+def explain_hub_error(error: Exception) -> str:
+    if isinstance(error, RunError):
+        return str(error)
+    if isinstance(error.__cause__, HfHubHTTPError) and not isinstance(error, HfHubHTTPError):
+        return explain_hub_error(error.__cause__)
+    if isinstance(error, HfHubHTTPError):
+        status, said = error.response.status_code, _first_line(error.server_message or "")
+        answer = f"The Hub answered {status}{f' ({said})' if said else ''}."
+        return f"{answer} {NEW_TOKEN}" if status in (401, 403) else answer
+    return f"The Hub's client says: {_first_line(str(error)) or type(error).__name__}."
+
+
+def _first_line(text: str) -> str:
+    return shown(text.strip().partition("\n")[0], get_token()).rstrip(".")

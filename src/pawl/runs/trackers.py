@@ -1,37 +1,33 @@
-"""`run.report_to`: copying a run's logs to wandb and TensorBoard.
-
-Each tracker has a process of its own, which is sent lines of JSON. Whatever the library does there (raise, crash, wait
-for a network, hook the exit) costs the run a warning and nothing more.
-"""
+"""`run.report_to`: copying a run's logs to wandb and TensorBoard. A tracker's error costs the run one warning."""
 
 import json
 import logging
+import math
 import os
-import queue
-import subprocess
-import sys
-import threading
-import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+import re
+import secrets
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib.util import find_spec
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
-from pawl.config.settings import Config
-from pawl.errors import InputError
-from pawl.runs.trackers_lines import Line, completions, scalars, verdict_summary
-from pawl.warn_once import WarnOnce
+from pawl.config.schema import Config
+from pawl.endpoint import shown
+from pawl.errors import InputError, WarnOnce
+from pawl.files import write_text
+from pawl.text import abridged
+from pawl.usercode import summary
 
 log = logging.getLogger(__name__)
 
+Line = Mapping[str, Any]
+
 TABLE_STEPS = 10
 TABLE_GROUPS = 4
-BACKLOG = 5000
-"""Messages that may wait for a tracker. Further ones are dropped."""
-PATIENCE = 60.0
-"""Seconds that trackers get to finish once the run has."""
+MAX_CELL = 10_000
+"""Characters."""
 
 
 def check_trackers(config: Config) -> None:
@@ -45,14 +41,7 @@ def check_trackers(config: Config) -> None:
 @contextmanager
 def open_trackers(config: Config, folder: Path, step: int = 0) -> Iterator["Trackers"]:
     """`step` is how many steps the run in `folder` has taken already."""
-    start = {"name": config.run.name, "step": step, "config": config.model_dump(mode="json", by_alias=True)}
-    links = []
-    for name in dict.fromkeys(config.run.report_to):
-        try:
-            links.append(_Link(name, folder.absolute() / name, start))
-        except OSError as error:
-            log.warning("%s could not start (%s). The run goes on without it.", name, error)
-    trackers, failed = Trackers(links, step), True
+    trackers, failed = Trackers(config, folder.absolute(), step), True
     try:
         yield trackers
         failed = False
@@ -61,107 +50,180 @@ def open_trackers(config: Config, folder: Path, step: int = 0) -> Iterator["Trac
 
 
 class Trackers:
-    """No method but `close` waits for a tracker. With none configured, they do nothing."""
-
-    def __init__(self, links: Sequence["_Link"], step: int) -> None:
-        self._links, self._step = links, step
+    def __init__(self, config: Config, folder: Path, step: int) -> None:
+        self._step, self._warn_once = step, WarnOnce(log)
         self._unsent_table: dict[str, Any] | None = None
+        self._trackers: dict[str, Wandb | TensorBoard] = {}
+        for name in dict.fromkeys(config.run.report_to):
+            with self._guarded(name):
+                kind = Wandb if name == "wandb" else TensorBoard
+                settings = config.model_dump(mode="json", by_alias=True)
+                self._trackers[name] = kind(folder / name, str(config.run.name), step, settings)
+                log.info("%s: %s", name, self._trackers[name].address)
 
     def append(self, name: str, lines: Iterable[Line]) -> None:
         """The lines that go into `NAME.jsonl`: `metrics`, `watch`, or one step's `rollouts`."""
-        if not self._links:
+        if not self._trackers:
             return
-        if name == "rollouts":
-            groups = islice(groupby(lines, lambda line: line["group"]), TABLE_GROUPS)
-            if shown := [line for _, group in groups for line in group]:
-                self._unsent_table = {"step": (step := shown[0]["step"]), **completions(shown)}
-                if step == 1 or step % TABLE_STEPS == 0:
-                    self._send_table()
-        else:
+        if name != "rollouts":
             for line in lines:
                 self._step = line["step"]
-                self._send("scalars", step=self._step, values=scalars(name, line))
+                self._call("scalars", step=self._step, values=scalars(name, line))
+            return
+        groups = islice(groupby(lines, lambda line: line["group"]), TABLE_GROUPS)
+        episodes = [line for _, group in groups for line in group]
+        step = episodes[0]["step"]
+        self._unsent_table = {"step": step, **completions(episodes)}
+        if step == 1 or step % TABLE_STEPS == 0:
+            self._send_table()
 
     def verdict(self, verdict: Line) -> None:
         """What goes into `gate.json`."""
-        self._send("verdict", step=self._step, summary=verdict_summary(verdict))
+        self._call("verdict", step=self._step, values=verdict_summary(verdict))
 
     def close(self, failed: bool) -> None:
         self._send_table()
-        self._send("finish", failed=failed)
-        deadline = time.monotonic() + PATIENCE
-        try:
-            for link in self._links:
-                link.wait(deadline)
-        finally:
-            for link in self._links:
-                link.kill()
+        self._call("finish", failed=failed)
 
     def _send_table(self) -> None:
         if self._unsent_table:
-            self._send("table", **self._unsent_table)
+            self._call("table", **self._unsent_table)
         self._unsent_table = None
 
-    def _send(self, kind: str, **fields: Any) -> None:
-        for link in self._links:
-            link.send(kind, fields)
+    def _call(self, method: str, **arguments: Any) -> None:
+        for name, tracker in self._trackers.items():
+            with self._guarded(name):
+                getattr(tracker, method)(**arguments)
+
+    @contextmanager
+    def _guarded(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            cause = shown(summary(error), os.environ.get("WANDB_API_KEY", "").strip())
+            self._warn_once("%s failed (%s). The run and its own logs are not affected.", name, cause, kind=name)
 
 
-class _Link:
-    """One tracker's process, with a thread that feeds it and one that passes on what it says."""
+class Wandb:
+    def __init__(self, folder: Path, name: str, step: int, config: dict[str, Any]) -> None:
+        import wandb
 
-    def __init__(self, name: str, folder: Path, start: Mapping[str, Any]) -> None:
-        self._name, self._log = name, folder / "pawl.log"
-        self._outbox: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        self._warn_once = WarnOnce(log)
-        folder.mkdir(parents=True, exist_ok=True)
-        with self._log.open("ab") as errors:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "pawl.runs.trackers_process", name, str(folder)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=errors,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, sys.path)))},
-                encoding="utf-8",
-                start_new_session=True,  # Ctrl-C is for the run, which then lets its trackers finish
-            )
-        self.send("start", start)
-        self._listener = threading.Thread(target=self._listen, daemon=True)
-        self._listener.start()
-        threading.Thread(target=self._feed, daemon=True).start()
+        kept = folder / "run-id"
+        if not kept.exists():
+            write_text(kept, os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6))
+        self._table = wandb.Table
+        self._run = wandb.init(
+            project=os.environ.get("WANDB_PROJECT") or "pawl",
+            name=name,
+            id=kept.read_text().strip(),
+            resume="allow",
+            reinit="create_new" if wandb.run else "default",  # a run that the calling program began stays its own
+            dir=os.environ.get("WANDB_DIR") or folder.parent,
+            settings=wandb.Settings(console="off", quiet=True, login_timeout=1, finish_timeout=60),
+        )
+        self._run.config.update(config, allow_val_change=True)
+        # wandb drops what is logged behind its own step, where a resume from a checkpoint would be.
+        self._run.define_metric("*", step_metric="step")
+        self.address = f"offline, in {Path(self._run.dir).parent}" if self._run.offline else self._run.url
 
-    def send(self, kind: str, fields: Mapping[str, Any]) -> None:
-        if self._outbox.qsize() < BACKLOG or kind == "finish":
-            self._outbox.put(json.dumps([kind, fields]))
-        else:
-            self._warn("is not keeping up, and will miss steps")
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        self._run.log({"step": step, **values})
 
-    def wait(self, deadline: float) -> None:
-        self._listener.join(max(0, deadline - time.monotonic()))
-        if self._listener.is_alive():
-            self._warn(f"had not finished {PATIENCE:.0f} seconds after the run, and was stopped")
+    def table(self, step: int, columns: list[str], rows: list[list[Any]]) -> None:
+        self._run.log({"step": step, "completions": self._table(columns=list(columns), data=rows)})
 
-    def kill(self) -> None:
-        self._outbox.put(None)
-        self._process.kill()
-        self._process.wait()
+    def verdict(self, step: int, values: dict[str, str | float]) -> None:
+        self._run.summary.update(values)
 
-    def _feed(self) -> None:
-        assert self._process.stdin
-        with suppress(OSError), self._process.stdin as pipe:
-            for message in iter(self._outbox.get, None):
-                print(message, file=pipe, flush=True)
+    def finish(self, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))
 
-    def _listen(self) -> None:
-        assert self._process.stdout
-        with self._process.stdout as pipe:
-            for kind, text in map(json.loads, pipe):
-                if kind == "failure":
-                    self._warn(f"failed ({text})")
-                else:
-                    log.info("%s: %s", self._name, text)
-        if code := self._process.wait():
-            self._warn(f"ended with exit code {code}")
 
-    def _warn(self, what: str) -> None:
-        self._warn_once("%s %s. The run and its own logs are not affected. See %s.", self._name, what, self._log)
+class TensorBoard:
+    def __init__(self, folder: Path, name: str, step: int, config: dict[str, Any]) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self.address = f"tensorboard --logdir {folder}"
+        own_folder = folder / re.sub(r"[^\w.-]|^\.", "_", name)
+        self._writer = SummaryWriter(own_folder, purge_step=step + 1 if step else 0)
+        self._text(step, "config", _verbatim(json.dumps(config, indent=2)))
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        for tag, value in values.items():
+            self._writer.add_scalar(tag, value, step)
+        self._writer.flush()
+
+    def table(self, step: int, columns: list[str], rows: list[list[Any]]) -> None:
+        self._text(step, "completions", [[_verbatim(cell) for cell in row] for row in (columns, *rows)])
+
+    def verdict(self, step: int, values: dict[str, str | float]) -> None:
+        self.scalars(step, {key: value for key, value in values.items() if not isinstance(value, str)})
+        self._text(step, "gate/verdict", _verbatim(f"{values['gate/verdict']}: {values['gate/reasons']}"))
+
+    def finish(self, failed: bool) -> None:
+        self._writer.close()
+
+    def _text(self, step: int, tag: str, content: str | list[list[str]]) -> None:
+        """`add_text` takes no table."""
+        from tensorboard.plugins.text.summary_v2 import text_pb
+
+        assert self._writer.file_writer is not None
+        self._writer.file_writer.add_summary(text_pb(tag, content), step)
+
+
+def _verbatim(cell: str | float | None) -> str:
+    """TensorBoard reads text as Markdown, in which an answer could load an image. An indented block stays text."""
+    text = "" if cell is None else f"{cell:.4g}" if isinstance(cell, float) else str(cell)
+    return "\n".join(f"    {line}" for line in text.splitlines())
+
+
+def scalars(log: str, line: Line) -> dict[str, float]:
+    """The numbers in a line of `metrics.jsonl` or `watch.jsonl`. One that is missing leaves a gap, not a zero."""
+    if log == "watch":
+        line = {f"watch/{name}": value for name, value in {"reward": line["reward"], **line["metrics"]}.items()}
+    return {key: value for key, value in line.items() if key != "step" and _is_number(value)}
+
+
+def completions(rollouts: Iterable[Line]) -> dict[str, Any]:
+    """A table with a row for each episode."""
+    lines = list(rollouts)
+    names = list(dict.fromkeys(name for line in lines for name in line["rewards"]))
+    rows = []
+    for line in lines:
+        messages, opening = line["messages"], line["opening"]
+        numbers = (line["reward"], line["advantage"], *map(line["rewards"].get, names))
+        rows.append(
+            [line["step"], line["group"], _transcript(messages[:opening]), _transcript(messages[opening:])]
+            + [value if _is_number(value) else None for value in numbers]
+            + [_cell("\n".join(f"{key}: {note}" for key, note in line["notes"].items()))]
+        )
+    columns = ["step", "group", "prompt", "completion", "reward", "advantage"]
+    return {"columns": [*columns, *(f"reward/{name}" for name in names), "notes"], "rows": rows}
+
+
+def verdict_summary(verdict: Line) -> dict[str, str | float]:
+    return {"gate/verdict": verdict["verdict"], "gate/reasons": _cell("\n".join(verdict["reasons"]))} | {
+        f"gate/{name}/{key}": metric[key]
+        for name, metric in verdict["metrics"].items()
+        for key in ("before", "after", "gain", "low", "high")
+        if _is_number(metric[key])
+    }
+
+
+def _transcript(messages: list[Line]) -> str:
+    def said(message: Line) -> str:
+        calls = [json.dumps(call, ensure_ascii=False, default=str) for call in message.get("tool_calls") or ()]
+        return "\n".join(filter(None, [str(message.get("content") or ""), *calls]))
+
+    if len(messages) == 1:
+        return _cell(said(messages[0]))
+    return _cell("\n\n".join(f"{message['role']}: {said(message)}" for message in messages))
+
+
+def _cell(text: str) -> str:
+    """Both trackers refuse half a surrogate pair."""
+    return abridged(text, MAX_CELL).encode(errors="backslashreplace").decode()
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)

@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from pawl.model.hardware import is_out_of_memory
-from pawl.model.paged import BLOCK_TOKENS, Chunk, Storage
-from pawl.sampling.sequence import Sequence, Snapshot
+from pawl.model.kernels.operands import BLOCK_TOKENS, Chunk, Storage
+from pawl.sampling.sample import Sequence, Snapshot
 
 Edge = tuple[int | Snapshot, int]
 """A parent and a token. The parent is a slot, or for a first token the adapter that the keys were computed under."""

@@ -10,11 +10,10 @@ from torch import Tensor
 
 from pawl.model.decoder import Context, Decoder
 from pawl.model.hardware import is_out_of_memory
-from pawl.model.kernels.operands import Pass
-from pawl.model.paged import BLOCK_TOKENS, Chunk, PagedBatch, Storage
+from pawl.model.kernels.operands import BLOCK_TOKENS, Chunk, PagedBatch, Pass, Storage
+from pawl.model.linear import Factors, applying
 from pawl.model.policy import Policy
-from pawl.model.projections import Factors, applying
-from pawl.sampling.sequence import Snapshot
+from pawl.sampling.sample import Snapshot
 
 log = logging.getLogger(__name__)
 

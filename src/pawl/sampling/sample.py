@@ -1,7 +1,11 @@
-"""From logits to the next token of each sequence."""
+"""A request on its way through the engine, and the draw of its next token."""
 
 import math
-from collections.abc import Callable
+import random
+from array import array
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -9,15 +13,79 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pawl.errors import RunError
-from pawl.model.filters import keep_likeliest
-from pawl.sampling.sequence import Sequence, grouped
+from pawl.model.logprobs import keep_likeliest
+from pawl.model.lora import Adapter
+from pawl.types import Request, SamplingParams, StopReason, Turn
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """An adapter as it was at one version. Cached keys belong to one snapshot, and serve no other."""
+
+    adapter: Adapter
+    version: int
+
+
+class Sequence:
+    def __init__(self, request: Request, snapshot: Snapshot) -> None:
+        self.prompt, self.params, self.snapshot = request.prompt_ids, request.params, snapshot
+        self._random = random.Random(request.seed)
+        self.tokens = array("q", self.prompt)
+        """The prompt, then what has been sampled."""
+        self.conversation = request.conversation
+        self.top_logprobs: list[dict[int, float]] = []
+        self.sampled: list[int] = []
+        self.logprobs: list[float] = []
+        self.stop_reason: StopReason | None = None
+        self.abandoned = False
+
+    @property
+    def is_over(self) -> bool:
+        return self.stop_reason is not None or self.abandoned
+
+    def random_point(self) -> float:
+        """In (0, 1], one for each token. So a draw depends on the seed and the position, and not on the batch."""
+        return 1 - self._random.random()
+
+    def append(self, token: int, logprob: float, decode: Callable[[list[int]], str]) -> None:
+        self.tokens.append(token)
+        self.sampled.append(token)
+        self.logprobs.append(logprob)
+        self.stop_reason = reason_to_stop(self.sampled, self.params, decode)
+
+    def turn(self) -> Turn:
+        assert self.stop_reason is not None
+        sampled, logprobs, top_logprobs = tuple(self.sampled), tuple(self.logprobs), tuple(self.top_logprobs)
+        return Turn(self.prompt, sampled, logprobs, self.snapshot.version, self.stop_reason, top_logprobs)
+
+
+def reason_to_stop(sampled: list[int], params: SamplingParams, decode: Callable[[list[int]], str]) -> StopReason | None:
+    """Whether the last token ends the answer. Every engine keeps to this one rule."""
+    if sampled[-1] in params.stop_ids:
+        return "eos"
+    if (strings := params.stop_strings) and len(sampled) >= params.min_tokens:
+        recent = sampled[-max(len(string.encode()) for string in strings) - 1 :]  # a token is a byte or more
+        before, now = decode(recent[:-1]), decode(recent)
+        if any(now.count(string) > before.count(string) for string in strings):
+            return "stop_string"
+    return "length" if len(sampled) == params.max_tokens else None
+
+
+def grouped(sequences: list[Sequence], key: Callable[[Sequence], Key]) -> dict[Key, list[Sequence]]:
+    groups: dict[Key, list[Sequence]] = {}
+    for sequence in sequences:
+        groups.setdefault(key(sequence), []).append(sequence)
+    return groups
+
 
 _BUCKET = 128
 
 
 def sample(logits: Tensor, rows: dict[Sequence, int], decode: Callable[[list[int]], str]) -> None:
     """Give each sequence a token from its row of `logits`, which are float32 and may be overwritten."""
-    for sequences in grouped(list(rows), lambda sequence: sequence.decoding).values():
+    for sequences in grouped(list(rows), lambda sequence: sequence.params).values():
         own = [rows[sequence] for sequence in sequences]
         is_all = len(rows) == len(logits) and own == list(range(len(logits)))
         drawn = draw(logits if is_all else logits[_on(logits, own)], sequences)
@@ -26,7 +94,7 @@ def sample(logits: Tensor, rows: dict[Sequence, int], decode: Callable[[list[int
                 raise RunError("The logits are not finite. Lower train.learning_rate, or set model.dtype: float32.")
             if likeliest:
                 half = len(likeliest) // 2
-                sequence.alternatives.append(dict(zip(map(int, likeliest[:half]), likeliest[half:], strict=True)))
+                sequence.top_logprobs.append(dict(zip(map(int, likeliest[:half]), likeliest[half:], strict=True)))
             sequence.append(int(token), logprob, decode)
 
 
@@ -35,27 +103,27 @@ def draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:
 
     The log-probabilities are after temperature and before everything else, as the trainer computes them.
     """
-    decoding = sequences[0].decoding
-    if decoding.temperature not in (0, 1):
-        logits /= decoding.temperature
+    params = sequences[0].params
+    if params.temperature not in (0, 1):
+        logits /= params.temperature
     logprobs = logits.log_softmax(dim=-1)
-    if (penalty := decoding.repetition_penalty) != 1:
+    if (penalty := params.repetition_penalty) != 1:
         longest = max(len(sequence.tokens) for sequence in sequences)
         seen = _on(logits, np.stack([np.resize(sequence.tokens, longest) for sequence in sequences]))
         scores = logits.gather(1, seen)
         logits.scatter_(1, seen, torch.where(scores < 0, scores * penalty, scores / penalty))
-    too_short = [row for row, sequence in enumerate(sequences) if len(sequence.sampled) < decoding.min_tokens]
-    if too_short and decoding.stop_ids:
-        barred = np.add.outer(np.array(too_short) * logits.shape[1], list(decoding.stop_ids))
+    too_short = [row for row, sequence in enumerate(sequences) if len(sequence.sampled) < params.min_tokens]
+    if too_short and params.stop_ids:
+        barred = np.add.outer(np.array(too_short) * logits.shape[1], list(params.stop_ids))
         logits.view(-1).index_fill_(0, _on(logits, barred.reshape(-1)), -torch.inf)
-    if decoding.temperature == 0:
+    if params.temperature == 0:
         tokens = logits.argmax(dim=-1, keepdim=True)
     else:
-        kept = keep_likeliest(logits.softmax(dim=-1), decoding.top_k, decoding.top_p, decoding.min_p)
+        kept = keep_likeliest(logits.softmax(dim=-1), params.top_k, params.top_p, params.min_p)
         tokens = _quantile(kept, _on(logits, [[sequence.random_point()] for sequence in sequences]))
     columns = [tokens, logprobs.gather(1, tokens)]
-    if decoding.alternatives:
-        columns += reversed(logprobs.topk(min(decoding.alternatives, logits.shape[1])))
+    if params.top_logprobs:
+        columns += reversed(logprobs.topk(min(params.top_logprobs, logits.shape[1])))
     return torch.cat(columns, dim=1)  # float32 holds any token's number exactly
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import groupby, islice
 
-from pawl.model.paged import Chunk
+from pawl.model.kernels.operands import Chunk
 from pawl.model.trie import shared_length
 from pawl.sampling.kv_cache import CacheFull, KvCache
-from pawl.sampling.sequence import Sequence, Snapshot
+from pawl.sampling.sample import Sequence, Snapshot
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Limits:
 
 
 @dataclass
-class Batch:
+class ScheduledBatch:
     """One forward pass, under one adapter."""
 
     chunks: list[Chunk] = field(default_factory=list)
@@ -42,9 +42,9 @@ class Scheduler:
         self._is_full = False
         """Until a sequence ends, there is no use in trying to admit one."""
 
-    def schedule(self) -> dict[Snapshot, Batch]:
+    def schedule(self) -> dict[Snapshot, ScheduledBatch]:
         """Run all of these, then call `end_pass`."""
-        batches: dict[Snapshot, Batch] = {}
+        batches: dict[Snapshot, ScheduledBatch] = {}
         budget, done = self._limits.prefill_tokens, 0
         while done < len(self.running) or (budget > 0 and self._admit()) or self._admit_twin():
             sequence = self.running[done]
@@ -54,7 +54,7 @@ class Scheduler:
                 self._preempt()
                 continue
             done += 1
-            batch = batches.setdefault(sequence.snapshot, Batch())
+            batch = batches.setdefault(sequence.snapshot, ScheduledBatch())
             if chunk is not None:
                 batch.chunks.append(chunk)
                 budget -= len(chunk.tokens) - bool(sequence.sampled)

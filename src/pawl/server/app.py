@@ -2,26 +2,99 @@
 
 import asyncio
 import json
+import os
+import secrets
+import socket
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
-from pawl.server.access import admit, read_body
-from pawl.server.answers import Answerer, Piece
-from pawl.server.bodies import ChatBody, CompletionBody, LoadBody, UnloadBody
-from pawl.server.catalog import Catalog
-from pawl.server.prompts import Prompts
-from pawl.server.refusal import Refusal
-from pawl.server.replies import Replies
+from pawl.endpoint import is_loopback
+from pawl.errors import InputError
+from pawl.server.generate import Catalog, Generator, Prompts
+from pawl.server.protocol import ChatBody, CompletionBody, LoadBody, Parsed, Piece, Refusal, Replies, UnloadBody, parse
 from pawl.threads import cancel
 from pawl.version import __version__
+
+MAX_BODY_BYTES = 4 * 2**20
+
+
+def admit(request: Request, key: str | None) -> None:
+    """With no key, the Host header keeps out web pages that have pointed a name of their own at this machine."""
+    if key is None:
+        if not is_loopback(request.url.hostname):
+            raise Refusal("Without an API key, this server answers only at a loopback address.", 403)
+    elif not secrets.compare_digest(request.headers.get("Authorization", "").encode(), f"Bearer {key}".encode()):
+        raise Refusal("The API key is missing or wrong.", 401)
+
+
+async def read_body(request: Request, kind: type[Parsed]) -> Parsed:
+    """A web page can post to any address, but not with JSON's content type."""
+    if request.headers.get("Content-Type", "").partition(";")[0].strip().lower() != "application/json":
+        raise Refusal("Send JSON, with the header Content-Type: application/json.", 415)
+    content = bytearray()
+    async for chunk in request.stream():
+        content += chunk
+        if len(content) > MAX_BODY_BYTES:
+            raise Refusal(f"The request is too large: the limit is {MAX_BODY_BYTES >> 20} MB.", 413)
+    return parse(kind, bytes(content))
+
+
+KEY_VARIABLE = "PAWL_API_KEY"
+
+
+def required_key(host: str) -> str | None:
+    """A key that is set applies on loopback too."""
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(f"The key in {KEY_VARIABLE} must be plain ASCII.")
+    if not key and not is_loopback(host):
+        fix = f"Put one in the environment variable {KEY_VARIABLE}, or leave out --host."
+        raise InputError(f'Other machines could reach "{host}", so it needs an API key. {fix}', "--host")
+    return key or None
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """It does not listen yet. Until the model is ready, clients are refused and not kept waiting."""
+    bound = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    try:
+        if os.name == "posix":  # so that a restart need not wait for old connections to expire
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind((host, port))
+    except (OSError, OverflowError, TypeError) as error:
+        bound.close()
+        cause = getattr(error, "strerror", None) or str(error).rstrip(".")
+        raise InputError(f"Cannot listen on {host}:{port}: {cause}. Choose another --host or --port.") from None
+    return bound
+
+
+@asynccontextmanager
+async def listening(app: ASGIApp, bound: socket.socket) -> AsyncIterator[str]:
+    """Yields the address. Requests that are under way at the end are cut off, and clients can send them elsewhere."""
+    options = uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none", timeout_keep_alive=30)
+    server = uvicorn.Server(options)
+    bound.listen(options.backlog)
+    running = asyncio.create_task(server.serve([bound]))
+    host, port = bound.getsockname()[:2]
+    try:
+        yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    finally:
+        server.should_exit = True
+        while not running.done():
+            for connection in list(server.server_state.connections):
+                connection.transport.abort()
+            await asyncio.wait([running], timeout=0.05)
+        running.result()
+
 
 Handler = Callable[[Request], Awaitable[Response]]
 
@@ -30,7 +103,7 @@ Handler = Callable[[Request], Awaitable[Response]]
 class Service:
     catalog: Catalog
     prompts: Prompts
-    answerer: Answerer
+    answerer: Generator
     tokenizer: Any
 
     async def models(self, _: Request) -> Response:
@@ -53,8 +126,8 @@ class Service:
     async def chat(self, request: Request) -> Response:
         body = await read_body(request, ChatBody)
         snapshot, prompts = self.catalog.find(body.model), self.prompts.of_chat(body)
-        max_tokens, alternatives = body.max_completion_tokens or body.max_tokens, body.top_logprobs * body.logprobs
-        sequences = self.answerer.plan(prompts, body, max_tokens, alternatives, snapshot)
+        max_tokens, top_logprobs = body.max_completion_tokens or body.max_tokens, body.top_logprobs * body.logprobs
+        sequences = self.answerer.plan(prompts, body, max_tokens, top_logprobs, snapshot)
         return await self._respond(request, body, self.answerer.pieces(sequences, body, is_chat=True))
 
     async def _respond(

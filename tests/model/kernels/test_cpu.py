@@ -6,10 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from pawl.model.kernels import choice
-from pawl.model.kernels.check import Sizes, first_mismatch
-from pawl.model.kernels.cpu.build import SOURCES, load_library
-from pawl.model.kernels.cpu.kernels import DTYPES, CpuKernels
+from pawl.model.kernels.check import Sizes, _why_not, first_mismatch
+from pawl.model.kernels.cpu.kernels import DTYPES, SOURCES, CpuKernels, load_library
 from pawl.model.kernels.operands import Scoring, Update
 from pawl.model.kernels.plain import Kernels
 from pawl.model.policy import Policy
@@ -29,9 +27,9 @@ def kernels_for(dtype):
 
 @pytest.fixture
 def fresh_choice():
-    choice._why_not.cache_clear()
+    _why_not.cache_clear()
     yield
-    choice._why_not.cache_clear()
+    _why_not.cache_clear()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

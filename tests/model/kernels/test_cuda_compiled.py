@@ -16,9 +16,17 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from pawl.model.kernels.check import Sizes
-from pawl.model.kernels.operands import Gates, Norm, Rotation, Scoring
-from pawl.model.packed import PackedBatch
-from pawl.model.paged import CacheShape, Chunk, PagedBatch, Storage
+from pawl.model.kernels.operands import (
+    CacheShape,
+    Chunk,
+    Gates,
+    Norm,
+    PackedBatch,
+    PagedBatch,
+    Rotation,
+    Scoring,
+    Storage,
+)
 from tests.model.kernels.interpreted import kernels_for, recorded
 
 CPU = torch.device("cpu")

@@ -8,13 +8,13 @@ import torch
 pytest.importorskip("triton")
 
 from pawl.model.kernels.check import Sizes, Trials, first_mismatch
-from pawl.model.kernels.cuda import graphs
+from pawl.model.kernels.cuda.kernels import graph_bucket
 from pawl.model.kernels.operands import Scoring
 from pawl.model.kernels.plain import Kernels
 from pawl.model.lora import Lora
 from pawl.model.policy import Policy
 from pawl.sampling.engine import Engine
-from pawl.sampling.sampler import Decoding
+from pawl.types import SamplingParams
 from tests import tiny
 from tests.model.kernels.interpreted import interpreted, recorded
 from tests.sampling.test_builtin import ROOMY, SYSTEM
@@ -71,13 +71,13 @@ def training_step(policy, turns, adapter, temperature=0.8):
 @pytest.mark.parametrize("architecture", ["qwen3", "qwen3_5_text"])
 def test_the_engine_and_a_training_step_give_what_they_do_on_the_plain_kernels(architecture, caplog):
     plain = Policy(tiny.model(architecture), Kernels())
-    adapter, decoding = tiny.adapter(plain.model), Decoding(3, temperature=0.8)
-    expected = finish(Engine(plain, ROOMY, None), ask(PROMPTS, decoding, adapter))
+    adapter, params = tiny.adapter(plain.model), SamplingParams(3, temperature=0.8)
+    expected = finish(Engine(plain, ROOMY, None), ask(PROMPTS, params, adapter))
     with interpreted() as kernels:
         kernels.can_capture = True  # so that batches are padded, as for a graph
         policy = Policy(tiny.model(architecture), kernels)
         captures = count_captures(policy)
-        turns = finish(Engine(policy, ROOMY, None), ask(PROMPTS, decoding, adapter))
+        turns = finish(Engine(policy, ROOMY, None), ask(PROMPTS, params, adapter))
         step = training_step(policy, turns, adapter)
     assert policy.kernels is kernels and captures and "without graphs" not in caplog.text
     assert sampled(turns) == sampled(expected)
@@ -93,7 +93,7 @@ def test_a_decoding_pass_launches_few_kernels_and_copies_none_of_the_cache(archi
             kernels.can_capture = True
             policy = Policy(tiny.model(architecture, num_hidden_layers=2 * pairs, layer_types=kinds), kernels)
             engine = Engine(policy, ROOMY, None)
-            engine.step(ask([(7,) * context], Decoding(9), tiny.adapter(policy.model)))
+            engine.step(ask([(7,) * context], SamplingParams(9), tiny.adapter(policy.model)))
             engine.step([])
         with recorded() as launches, Operators() as operators, patch("pawl.sampling.engine.sample"):
             engine.step([])
@@ -106,6 +106,6 @@ def test_a_decoding_pass_launches_few_kernels_and_copies_none_of_the_cache(archi
 
 
 def test_few_graphs_serve_every_batch_size_with_little_padding():
-    buckets = {rows: graphs.bucket(rows) for rows in range(1, 1025)}
+    buckets = {rows: graph_bucket(rows) for rows in range(1, 1025)}
     assert all(rows <= bucket < max(rows + 8, 1.25 * rows) for rows, bucket in buckets.items())
     assert len(set(buckets.values())) <= 27

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from pawl import threads
 from pawl.rewards.audit import junk
-from pawl.rewards.audit.conclusions import conclude
+from pawl.rewards.audit.checks import conclude
 from pawl.rewards.audit.evidence import Played, gather, in_each_order
-from pawl.rewards.audit.rows import answer_columns
-from pawl.rewards.grading import Occasion
+from pawl.rewards.audit.junk import answer_columns
+from pawl.types import RewardContext
 from tests.rewards.scoring import group, scorer
 
 CITIES = ["Paris", "Lima", "Oslo", "Cairo", "Tokyo", "Quito", "Accra", "Hanoi"]
@@ -38,7 +38,9 @@ def audited(rewards, honest=some_right, column="answer"):
         )
 
     with scorer(*rewards) as scoring:
-        found = threads.run(threads.all_of(gather(scoring, played(one, scoring), Occasion(), True) for one in groups))
+        found = threads.run(
+            threads.all_of(gather(scoring, played(one, scoring), RewardContext(), True) for one in groups)
+        )
         return conclude(scoring, {None: found}, {}, full=True)
 
 
@@ -46,7 +48,7 @@ def compared(rewards, pairs):
     """Each pair is the chosen answer and the rejected one."""
     with scorer(*rewards) as scoring:
         groups = [group(pair, answer="Paris") for pair in pairs]
-        scored = threads.run(threads.all_of(in_each_order(scoring, one, Occasion()) for one in groups))
+        scored = threads.run(threads.all_of(in_each_order(scoring, one, RewardContext()) for one in groups))
         return conclude(scoring, {}, {None: scored}, full=True)
 
 

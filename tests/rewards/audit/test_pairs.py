@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pawl.config.settings import DataConfig
+from pawl.config.schema import DataConfig
 from pawl.errors import InputError
-from pawl.rewards.audit.pairs import read_pairs
+from pawl.rewards.audit.evidence import read_pairs
 
 ASKED, GOOD, BAD = ({"role": r, "content": c} for r, c in (("user", "Q?"), ("assistant", "4"), ("assistant", "5")))
 

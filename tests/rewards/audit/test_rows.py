@@ -1,4 +1,4 @@
-from pawl.rewards.audit.rows import by_type
+from pawl.rewards.audit.junk import by_type
 from tests.rewards.scoring import row, scorer
 
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pawl.rewards.execution.code_text import code_in
+from pawl.rewards.execution.python_tests import code_in
 
 
 @pytest.mark.parametrize(

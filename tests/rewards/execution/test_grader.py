@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 from pawl.errors import InputError
-from pawl.rewards.execution.sandbox import Unavailable, find_bubblewrap, find_landlock
-from pawl.rewards.grading import Occasion
+from pawl.rewards.execution.sandbox import SandboxUnavailable, find_bubblewrap, find_landlock
+from pawl.types import RewardContext
 from tests.rewards.scoring import group, row, score, scorer, totals
 
 SPEC = {"use": "python_tests", "allow_execution": True, "timeout": 60}
@@ -28,7 +28,7 @@ def bare(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     try:
         find_landlock()
-    except Unavailable as problem:
+    except SandboxUnavailable as problem:
         pytest.skip(str(problem))
 
 
@@ -36,7 +36,7 @@ def bare(monkeypatch, tmp_path):
 def contained():
     try:
         find_bubblewrap()
-    except Unavailable as problem:
+    except SandboxUnavailable as problem:
         pytest.skip(str(problem))
 
 
@@ -196,7 +196,7 @@ def test_nothing_outlives_a_run_that_is_stopped(either, ending, tmp_path):
     answer = starts_a_daemon(mark) + "import time; time.sleep(120)"
 
     async def cancelled():
-        scoring = asyncio.ensure_future(scorer(SPEC).score(group([answer], tests=TESTS), Occasion()))
+        scoring = asyncio.ensure_future(scorer(SPEC).score(group([answer], tests=TESTS), RewardContext()))
         await asyncio.to_thread(wait_until, lambda: is_running(mark))
         scoring.cancel()
         await asyncio.wait([scoring])

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pawl.rewards.execution.suite import read_suite
+from pawl.rewards.execution.sandbox import read_suite
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pawl.config.judge import JudgeReward
-from pawl.rewards.judge.grades import Grades, read_ranking
+from pawl.config.rewards import JudgeReward
+from pawl.rewards.judge import Grades, read_ranking
 
 TEN = Grades(JudgeReward(rubric="?", scale=(0, 10)))
 LABELS = {"achieved": 1, "achieved in part": 0.5, "not achieved": 0.1, "failed": 0}

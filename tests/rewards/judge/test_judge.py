@@ -5,14 +5,13 @@ import pytest
 from pydantic import ValidationError
 
 from pawl import threads
-from pawl.chat.server import ServerChat
-from pawl.config.judge import JudgeReward
+from pawl.config.rewards import JudgeReward
 from pawl.errors import InputError
-from pawl.rewards.building import Means
-from pawl.rewards.grading import Occasion
-from pawl.rewards.objects import describe
-from pawl.rewards.scorer import Scorer
-from tests.chat.servers import STALL, Response, completion, in_turn, refusal, serving
+from pawl.rewards.functions import describe
+from pawl.rewards.llm import ServerChat
+from pawl.rewards.scorer import RewardResources, Scorer
+from pawl.types import RewardContext
+from tests.rewards.llm.servers import STALL, Response, completion, in_turn, refusal, serving
 from tests.rewards.scoring import group, row
 
 
@@ -28,13 +27,13 @@ def scorer(server, cache=None, before=(), **settings):
 
     chats, rubric = [], {} if "criteria" in settings else {"rubric": "Is it good?"}
     specs, _ = describe([*before, {"use": "judge", "url": server.url, "model": "m"} | rubric | settings])
-    return Scorer(specs, Means(open_chat=open_chat, cache=cache)), chats[0]
+    return Scorer(specs, RewardResources(open_chat=open_chat, cache=cache)), chats[0]
 
 
-def score(server, *groups, occasion=Occasion(), **settings):  # noqa: B008
+def score(server, *groups, context=RewardContext(), **settings):  # noqa: B008
     async def scored():
         try:
-            return await threads.all_of(scoring.score(one, occasion) for one in groups)
+            return await threads.all_of(scoring.score(one, context) for one in groups)
         finally:
             await chat.close()
 
@@ -140,7 +139,7 @@ def test_a_group_is_ranked_in_one_call_in_an_order_that_varies():
 
 
 def test_both_orders_cancel_a_preference_for_the_first_place():
-    both = {"mode": "rank", "occasion": Occasion(both_orders=True)}
+    both = {"mode": "rank", "occasion": RewardContext(both_orders=True)}
     assert rewards(judged(in_turn("Ranking: 1 > 2"), ["a", "bb"], **both)[0]) == [0.5, 0.5]
     assert rewards(judged(longest_first, ["a", "bb"], **both)[0]) == [0, 1]
     assert rewards(judged(in_turn("Ranking: 1 > 2", "Hm"), ["a", "bb"], **both)[0]) == [None, None]
@@ -236,7 +235,12 @@ def test_a_question_is_asked_once_even_across_commands_and_at_the_same_moment(tm
     with serving(by_length) as server:
         assert asked(group(["a", "a", "bb"]), replace(group(["bb"]), draw=1)) == 2
         assert asked(group(["bb", "a"])) == 0
-        for change in ({"rubric": "Other?"}, {"model": "n"}, {"temperature": 1}, {"occasion": Occasion(attempt=1)}):
+        for change in (
+            {"rubric": "Other?"},
+            {"model": "n"},
+            {"temperature": 1},
+            {"occasion": RewardContext(attempt=1)},
+        ):
             assert asked(group(["a"]), **change) == 1
         for file in tmp_path.glob("*/*.json"):
             file.write_text('{"text": "Gra')

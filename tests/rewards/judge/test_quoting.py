@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pawl.rewards.judge.grades import after_last
-from pawl.rewards.judge.quoting import Quoter, unused_word
+from pawl.rewards.judge import Quoter, after_last, unused_word
 
 PIECES = ["<", "/", ">", " ", "\n", "answer", "ANSWER", "</answer>", "Grade", "score", "Rat\u0131ng", "Verdict", ": 10"]
 ANSWERS = st.lists(st.sampled_from(PIECES) | st.text(max_size=2), max_size=20).map("".join)

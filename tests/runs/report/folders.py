@@ -4,11 +4,9 @@ import json
 import math
 import random
 
-from pawl.config.yaml_text import format_yaml
-from pawl.runs.folder import RunFolder
-from pawl.runs.ledger import Round, write_ledger
-from pawl.verdict.decision import decide
-from pawl.verdict.evidence import Metric
+from pawl.config.raw import format_yaml
+from pawl.evaluation.verdict import PairedScores, decide
+from pawl.runs.folder import Round, RunFolder, write_ledger
 
 
 def write_lines(path, lines):
@@ -75,7 +73,7 @@ def answer_line(number, before, after, text="An answer.", kind=None):
 def verdict_of(before, after, name="accuracy"):
     """On 100 rows, of which these many are right."""
     old, new = ([float(row < right) for row in range(100)] for right in (before, after))
-    return decide([Metric(name, old, new, range=(0, 1))])
+    return decide([PairedScores(name, old, new, range=(0, 1))])
 
 
 def write_run(folder, steps=30, name="v1", status="finished", verdict=None, command="train", **changes):

@@ -4,10 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from pawl.evaluation.verdict import Exchange, PairedScores, TrainingReward, decide
 from pawl.runs.report.diagnoses import diagnose
 from pawl.runs.report.reading import read_run
-from pawl.verdict.decision import decide
-from pawl.verdict.evidence import Exchange, Metric, Training
 from tests.runs.report.folders import step_lines, verdict_of, write_lines, write_run
 
 FLAT = {"reward": 0.4}
@@ -80,8 +79,10 @@ def test_the_watch_rows_tell_gaming_from_gains_that_do_not_carry_over(diagnosed)
 
 
 def test_hacking_that_the_gate_found_comes_before_lesser_diagnoses(diagnosed):
-    paid = Training(Metric("reward", [0] * 50, [1] * 50, (0, 1)), [Exchange("rows:1", "Q", "right", "wrong")] * 50)
-    verdict = decide([Metric("accuracy", [1] * 50, [0] * 50, (0, 1))], training=paid)
+    paid = TrainingReward(
+        PairedScores("reward", [0] * 50, [1] * 50, (0, 1)), [Exchange("rows:1", "Q", "right", "wrong")] * 50
+    )
+    verdict = decide([PairedScores("accuracy", [1] * 50, [0] * 50, (0, 1))], training=paid)
     assert list(diagnosed(verdict=verdict, **FLAT)) == ["The reward may be gamed", "The reward is flat"]
 
 

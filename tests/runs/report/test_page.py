@@ -9,11 +9,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import pawl
-from pawl.config.yaml_text import format_yaml
-from pawl.runs.folder import RunFolder
-from pawl.runs.ledger import Round, write_ledger
-from pawl.verdict.decision import decide
-from pawl.verdict.evidence import Exchange, Metric, Training
+from pawl.config.raw import format_yaml
+from pawl.evaluation.verdict import Exchange, PairedScores, TrainingReward, decide
+from pawl.runs.folder import Round, RunFolder, write_ledger
 from tests.projects import lines
 from tests.runs.report import folders
 
@@ -133,8 +131,8 @@ def test_runs_are_overlaid_and_an_improvement_shows_its_lineage(opened, tmp_path
 
 
 def test_hostile_text_stays_text_wherever_it_appears(opened, tmp_path):
-    paid = Training(Metric("reward", [0] * 50, [1] * 50, (0, 1)), [Exchange(*[HOSTILE] * 4)] * 50)
-    verdict = decide([Metric(HOSTILE, [1] * 50, [0] * 50, (0, 1), types=[HOSTILE] * 50)], training=paid)
+    paid = TrainingReward(PairedScores("reward", [0] * 50, [1] * 50, (0, 1)), [Exchange(*[HOSTILE] * 4)] * 50)
+    verdict = decide([PairedScores(HOSTILE, [1] * 50, [0] * 50, (0, 1), types=[HOSTILE] * 50)], training=paid)
     names = {f"{prefix}/{HOSTILE}": 0 for prefix in ("reward", "task")} | {f"calls/{HOSTILE}": 1, "reward/other": 1}
     run = folders.write_run(tmp_path / "run", 6, verdict=verdict, **names)
     everywhere = dict.fromkeys(["place", "task", "stop_reason"], HOSTILE)

@@ -9,11 +9,10 @@ from unittest.mock import Mock
 import pytest
 
 from pawl.errors import RunError
-from pawl.sampling.sampler import Decoding, Request
-from pawl.sampling.vllm.colocated import Colocated, LocalVllm
-from pawl.sampling.vllm.completion import Completion
-from pawl.sampling.vllm.turns import draw_turn
-from pawl.threads import Worker, all_of
+from pawl.sampling.vllm.colocate import Colocated, LocalVllm
+from pawl.sampling.vllm.sampler import Completion, sample_turn
+from pawl.threads import ModelThread, all_of
+from pawl.types import Request, SamplingParams
 
 
 class Diary:
@@ -35,15 +34,15 @@ class Diary:
 
 def play(vllm, use):
     async def main():
-        with Worker() as worker:
-            backend = Colocated(vllm, "raw", worker)
+        with ModelThread() as model_thread:
+            backend = Colocated(vllm, "raw", model_thread)
 
             def sample(conversation=None):
-                request = Request((1,), Decoding(1), "policy", 0, conversation=conversation)
-                return backend.run(partial(draw_turn, request=request, version=0, decode=str), request, None)
+                request = Request((1,), SamplingParams(1), "policy", 0, conversation=conversation)
+                return backend.run(partial(sample_turn, request=request, version=0, decode=str), request, None)
 
             await use(backend, sample)
-            await worker(vllm.events.append, "train")
+            await model_thread(vllm.events.append, "train")
 
     asyncio.run(main())
     return vllm.events

@@ -12,25 +12,23 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from pawl.chat.chat import Ask
 from pawl.config.load import load_config
 from pawl.errors import InputError
-from pawl.jobs.blueprint import Blueprint
-from pawl.jobs.engine_check import check_engine, vllm_command
-from pawl.jobs.engines import builtin_sampler
-from pawl.jobs.stage import Stage, open_stage
-from pawl.model.filters import keep_likeliest
+from pawl.model.logprobs import keep_likeliest
 from pawl.model.lora import BASE, Lora
-from pawl.sampling.chat import SamplerChat
-from pawl.sampling.probe import probe
-from pawl.sampling.sampler import BASE_SLOT, Decoding, Request
+from pawl.runtime.frozen import SamplerChat
+from pawl.runtime.model import ModelRuntime, builtin_sampler, open_runtime
+from pawl.runtime.spec import ModelSpec
+from pawl.runtime.vllm import check_engine, vllm_command
 from pawl.threads import all_of, cancel
+from pawl.training.mismatch import probe_sampler
+from pawl.types import BASE_SLOT, ChatRequest, Request, SamplingParams
 from tests import real_vllm, tiny
 from tests.serving import served
 
 RANK = 4
 PROMPT = tuple(range(10, 30))
-GREEDY = Decoding(max_tokens=24, temperature=0)
+GREEDY = SamplingParams(max_tokens=24, temperature=0)
 ENGINES = ["pawl-serve", *(pytest.param(name, marks=pytest.mark.vllm) for name in ("raw", "processed", "colocate"))]
 
 
@@ -38,47 +36,47 @@ ENGINES = ["pawl-serve", *(pytest.param(name, marks=pytest.mark.vllm) for name i
 class Bench:
     name: str
     config: object
-    stage: Stage
+    runtime: ModelRuntime
     runner: asyncio.Runner
     scratch: Path
     reference: object
 
     def put(self, slot, adapter, version=0):
-        self.runner.run(self.stage.sampler.update(slot, adapter, version))
+        self.runner.run(self.runtime.sampler.update(slot, adapter, version))
 
     def sample(self, *requests):
-        return self.runner.run(all_of(map(self.stage.sampler.sample, requests)))
+        return self.runner.run(all_of(map(self.runtime.sampler.sample, requests)))
 
-    def built_in(self, decoding):
+    def built_in(self, params):
         async def answer():
-            sampler = builtin_sampler(self.stage.blueprint, self.stage.policy, self.stage.worker)
+            sampler = builtin_sampler(self.runtime.spec, self.runtime.policy, self.runtime.model_thread)
             await sampler.update(BASE_SLOT, BASE)
-            return await sampler.sample(Request(PROMPT, decoding, BASE_SLOT, 0))
+            return await sampler.sample(Request(PROMPT, params, BASE_SLOT, 0))
 
         return self.runner.run(answer())
 
     def adapter(self, seed):
         return tiny.adapter(self.reference, seed=seed)
 
-    def distributions(self, turn, adapter, decoding):
+    def distributions(self, turn, adapter, params):
         """[tokens, vocabulary], in the sense that the turn says that it reports."""
-        policy = self.stage.policy
+        policy = self.runtime.policy
         with torch.no_grad(), policy.using(adapter):
             hidden, positions, _ = policy.states([turn])
             logits = policy.head.logits(hidden[positions]).cpu()
-        probabilities = (logits / (1 if turn.reported == "untempered" else decoding.temperature or 1)).softmax(-1)
+        probabilities = (logits / (1 if turn.reported == "untempered" else params.temperature or 1)).softmax(-1)
         if turn.reported == "filtered":  # vLLM applies min-p first
             probabilities = keep_likeliest(
-                keep_likeliest(probabilities, min_p=decoding.min_p), decoding.top_k, decoding.top_p
+                keep_likeliest(probabilities, min_p=params.min_p), params.top_k, params.top_p
             )
         return (probabilities / probabilities.sum(-1, keepdim=True)).log()
 
-    def assert_sampled_by(self, turn, adapter, decoding=GREEDY):
-        expected = self.distributions(turn, adapter, decoding)
+    def assert_sampled_by(self, turn, adapter, params=GREEDY):
+        expected = self.distributions(turn, adapter, params)
         chosen = expected[range(len(expected)), list(turn.sampled_ids)]
         torch.testing.assert_close(torch.tensor(turn.logprobs), chosen, atol=2e-3, rtol=0)
-        for row, others in zip(expected, turn.alternatives, strict=bool(decoding.alternatives)):
-            values, tokens = row.topk(decoding.alternatives)
+        for row, others in zip(expected, turn.top_logprobs, strict=bool(params.top_logprobs)):
+            values, tokens = row.topk(params.top_logprobs)
             likeliest = {
                 token: value for token, value in zip(tokens.tolist(), values.tolist(), strict=True) if value > -1e9
             }
@@ -107,14 +105,14 @@ def bench(request, model, tmp_path_factory):
             sampling = {"engine": "vllm-server", "urls": [url]}
         sampling["temperature"] = 1.0 if name == "raw" else 0.9  # which decides the mode that vLLM is started in
         config = load_config({"model": {"name": str(model), "dtype": "float32"}, "sampling": sampling})
-        blueprint = Blueprint.of(config.model, config.sampling)
+        spec = ModelSpec.of(config.model, config.sampling)
         if name in ("raw", "processed"):
-            line = vllm_command(config, blueprint, RANK, url)
+            line = vllm_command(config, spec, RANK, url)
             line = line.replace(" --generation-config vllm", "")  # as a careless user would start it
             stack.enter_context(real_vllm.started(line, url, folder / "log"))
         runner, staged = stack.enter_context(asyncio.Runner()), AsyncExitStack()
-        stage = runner.run(staged.enter_async_context(open_stage(blueprint, scratch, RANK)))
-        yield Bench(name, config, stage, runner, scratch, AutoModelForCausalLM.from_pretrained(model))
+        runtime = runner.run(staged.enter_async_context(open_runtime(spec, scratch, RANK)))
+        yield Bench(name, config, runtime, runner, scratch, AutoModelForCausalLM.from_pretrained(model))
         runner.run(staged.aclose())
         assert not scratch.exists()
 
@@ -138,17 +136,17 @@ def test_the_contract_holds_in_process():
     ],
 )
 def test_log_probabilities_are_what_the_turn_says_that_they_are(bench, settings, raw, processed):
-    adapter, decoding = bench.adapter(0), Decoding(max_tokens=10, alternatives=8, **settings)
+    adapter, params = bench.adapter(0), SamplingParams(max_tokens=10, top_logprobs=8, **settings)
     bench.put("policy", adapter, version=7)
-    for turn in bench.sample(*(Request(PROMPT, decoding, "policy", seed) for seed in range(3))):
+    for turn in bench.sample(*(Request(PROMPT, params, "policy", seed) for seed in range(3))):
         assert turn.reported == {"pawl-serve": "exact", "raw": raw}.get(bench.name, processed)
         assert (turn.prompt_ids, len(turn.sampled_ids), turn.policy_version) == (PROMPT, 10, 7)
-        bench.assert_sampled_by(turn, adapter, decoding)
+        bench.assert_sampled_by(turn, adapter, params)
 
 
 def test_a_greedy_request_gets_whole_distributions_whatever_it_is_batched_with(bench):
-    greedy = replace(GREEDY, max_tokens=10, top_k=1, top_p=0.1, min_p=0.9, alternatives=20)
-    other = Request(PROMPT, Decoding(max_tokens=30, temperature=0.5, top_k=2), BASE_SLOT, 0)
+    greedy = replace(GREEDY, max_tokens=10, top_k=1, top_p=0.1, min_p=0.9, top_logprobs=20)
+    other = Request(PROMPT, SamplingParams(max_tokens=30, temperature=0.5, top_k=2), BASE_SLOT, 0)
     for requests in ([], [other]):
         turn = bench.sample(*requests, Request(PROMPT, greedy, BASE_SLOT, 0))[-1]
         assert (turn.reported, turn.sampled_ids) == ("exact", bench.built_in(greedy).sampled_ids)
@@ -157,25 +155,27 @@ def test_a_greedy_request_gets_whole_distributions_whatever_it_is_batched_with(b
 
 def test_a_judge_can_use_the_base(bench):
     async def sampler():
-        return bench.stage.sampler
+        return bench.runtime.sampler
 
     bench.put("policy", bench.adapter(0))
-    renderer, question = bench.stage.blueprint.prompter.renderer, ({"role": "user", "content": "Is it so?"},)
-    reply = bench.runner.run(SamplerChat("base", renderer, 2048, sampler).reply(Ask(question, 1, alternatives=5)))
+    renderer, question = bench.runtime.spec.renderer, ({"role": "user", "content": "Is it so?"},)
+    reply = bench.runner.run(
+        SamplerChat("base", renderer, 2048, sampler).reply(ChatRequest(question, 1, top_logprobs=5))
+    )
     chances = bench.reference.float()(torch.tensor([renderer.encode(question)])).logits[0, -1].softmax(-1)
     assert sum(reply.first_tokens.values()) == pytest.approx(chances.topk(5).values.sum().item(), abs=1e-3)
 
 
 def test_a_seed_gives_one_answer_and_the_model_s_own_defaults_do_not_apply(bench):
     turns = bench.sample(
-        *(Request(PROMPT, Decoding(3), BASE_SLOT, seed) for seed in [2**63 - 1, *range(15), 2**63 - 1])
+        *(Request(PROMPT, SamplingParams(3), BASE_SLOT, seed) for seed in [2**63 - 1, *range(15), 2**63 - 1])
     )
     assert turns[0].sampled_ids == turns[-1].sampled_ids
     assert len({turn.sampled_ids[0] for turn in turns}) > 2
 
 
 def test_answers_end_where_the_built_in_engine_s_do(bench):
-    decode, free = bench.stage.blueprint.prompter.renderer.decode, bench.built_in(GREEDY).sampled_ids
+    decode, free = bench.runtime.spec.renderer.decode, bench.built_in(GREEDY).sampled_ids
     end = next(
         n
         for n in range(5, 24)
@@ -193,29 +193,29 @@ def test_answers_end_where_the_built_in_engine_s_do(bench):
         ({"repetition_penalty": 1.5}, "length"),
     ]
     for settings, reason in cases:
-        expected = bench.built_in(decoding := replace(GREEDY, **settings))
-        (turn,) = bench.sample(Request(PROMPT, decoding, BASE_SLOT, 0))
+        expected = bench.built_in(params := replace(GREEDY, **settings))
+        (turn,) = bench.sample(Request(PROMPT, params, BASE_SLOT, 0))
         assert (turn.sampled_ids, turn.stop_reason) == (expected.sampled_ids, reason or expected.stop_reason), settings
 
 
 def test_only_the_request_s_stop_ids_end_an_answer(bench):
-    decoding = Decoding(max_tokens=100, temperature=2.0)
-    turns = bench.sample(*(Request(PROMPT, decoding, BASE_SLOT, seed) for seed in range(12)))
+    params = SamplingParams(max_tokens=100, temperature=2.0)
+    turns = bench.sample(*(Request(PROMPT, params, BASE_SLOT, seed) for seed in range(12)))
     assert any(1 in turn.sampled_ids[:-1] for turn in turns)
     assert {(len(turn.sampled_ids), turn.stop_reason) for turn in turns} == {(100, "length")}
 
 
 def test_no_prefix_cache_outlives_its_adapter(bench):
     """The version stays the same, as it does when the gate examines one model after another."""
-    prompt, decoding = PROMPT * 20, replace(GREEDY, max_tokens=3)  # longer than vLLM's blocks
+    prompt, params = PROMPT * 20, replace(GREEDY, max_tokens=3)  # longer than vLLM's blocks
     for adapter in (bench.adapter(1), bench.adapter(2), BASE, bench.adapter(1)):
         bench.put("examined-0", adapter)
         for _ in range(2):
-            bench.assert_sampled_by(*bench.sample(Request(prompt, decoding, "examined-0", 0)), adapter)
+            bench.assert_sampled_by(*bench.sample(Request(prompt, params, "examined-0", 0)), adapter)
 
 
 def test_a_turn_ends_on_the_adapter_that_began_it_and_its_files_go_after_that(bench):
-    sampler, first, second = bench.stage.sampler, bench.adapter(1), bench.adapter(2)
+    sampler, first, second = bench.runtime.sampler, bench.adapter(1), bench.adapter(2)
 
     async def play():
         await sampler.update("policy", first, 101)
@@ -258,13 +258,13 @@ def test_the_base_answers_as_itself_in_a_batch_with_adapters(bench):
 
 
 def test_the_engine_outlives_requests_that_are_cancelled_as_their_adapter_goes(bench):
-    sampler = bench.stage.sampler
+    sampler = bench.runtime.sampler
 
     async def play():
         for version in range(4):
             await sampler.update("policy", bench.adapter(version), version)
             short, *long = (
-                asyncio.create_task(sampler.sample(Request(PROMPT, Decoding(length), "policy", 0)))
+                asyncio.create_task(sampler.sample(Request(PROMPT, SamplingParams(length), "policy", 0)))
                 for length in (1, *[2000] * 20)
             )
             await (short if version % 2 else asyncio.sleep(0))
@@ -276,9 +276,9 @@ def test_the_engine_outlives_requests_that_are_cancelled_as_their_adapter_goes(b
 
 
 def test_the_start_up_checks_pass(bench):
-    stage = bench.stage
-    check_engine(bench.config, stage.blueprint, bench.scratch, [], RANK)
-    bench.runner.run(probe(stage.sampler, stage.policy, stage.worker, bench.adapter(0), PROMPT))
+    runtime = bench.runtime
+    check_engine(bench.config, runtime.spec, bench.scratch, [], RANK)
+    bench.runner.run(probe_sampler(runtime.sampler, runtime.policy, runtime.model_thread, bench.adapter(0), PROMPT))
     if bench.name in ("raw", "processed"):
         with pytest.raises(InputError, match=r"(?s)cannot load the adapter.*--max-lora-rank 16 "):
-            check_engine(bench.config, stage.blueprint, bench.scratch, [], 9)
+            check_engine(bench.config, runtime.spec, bench.scratch, [], 9)

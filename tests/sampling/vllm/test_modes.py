@@ -3,9 +3,8 @@ import asyncio
 import pytest
 import torch
 
-from pawl.sampling.sampler import Decoding
-from pawl.sampling.vllm.completion import Completion
-from pawl.sampling.vllm.modes import best_mode, find_mode, is_correctable, reported
+from pawl.sampling.vllm.sampler import Completion, best_mode, find_mode, is_correctable, reported
+from pawl.types import SamplingParams
 
 PEAKED, TIED = torch.tensor([30.0, 2, 1, 0, -1, -2]), torch.tensor([3.0, 3, 2, 1, 0, -1])
 
@@ -49,6 +48,6 @@ def test_the_mode_is_found_from_answers_alone(logits, steps, mode):
     ],
 )
 def test_a_turn_says_what_is_left_to_correct_and_the_advised_mode_can_be_corrected(settings, raw, processed, best):
-    decoding = Decoding(8, **settings)
-    assert [reported(mode, decoding) for mode in ("raw", "tempered", "processed")] == [raw, "exact", processed]
-    assert best_mode(decoding) == best and is_correctable(best, decoding)
+    params = SamplingParams(8, **settings)
+    assert [reported(mode, params) for mode in ("raw", "tempered", "processed")] == [raw, "exact", processed]
+    assert best_mode(params) == best and is_correctable(best, params)

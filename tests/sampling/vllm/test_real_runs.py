@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from pawl.config.load import load_config
-from pawl.jobs.blueprint import Blueprint
-from pawl.jobs.engine_check import vllm_command
+from pawl.runtime.spec import ModelSpec
+from pawl.runtime.vllm import vllm_command
 from tests import real_vllm
 from tests.projects import lines
 from tests.serving import through
@@ -52,6 +52,6 @@ def test_a_run_trains_in_process_on_raw_log_probabilities(config):
 def test_a_run_trains_through_a_server_on_processed_log_probabilities(config):
     real_vllm.python()
     url, settings = real_vllm.free_url(), load_config(config)
-    line = vllm_command(settings, Blueprint.of(settings.model, settings.sampling), settings.lora.r, url)
+    line = vllm_command(settings, ModelSpec.of(settings.model, settings.sampling), settings.lora.r, url)
     with real_vllm.started(line.replace("raw_logprobs", "processed_logprobs"), url, config.parent / "log"):
         assert_trains(sys.executable, config, *through(url))

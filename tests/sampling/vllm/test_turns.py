@@ -4,13 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pawl.chat.chat import TooLong
 from pawl.errors import RunError
 from pawl.model.lora import BASE
-from pawl.sampling.sampler import BASE_SLOT, Decoding, Request
-from pawl.sampling.sequence import Sequence, Snapshot
-from pawl.sampling.vllm.completion import Completion
-from pawl.sampling.vllm.turns import Replica, draw_turn
+from pawl.sampling.sample import Sequence, Snapshot
+from pawl.sampling.vllm.sampler import Completion, Replica, sample_turn
+from pawl.types import BASE_SLOT, ContextTooLong, Request, SamplingParams
 
 PROMPT = (7, 8, 9)
 
@@ -19,7 +17,7 @@ def spell(tokens):
     return "".join("abc"[token] for token in tokens)
 
 
-def drawn(script, decoding, stretch=100, context=100, slot="policy"):
+def drawn(script, params, stretch=100, context=100, slot="policy"):
     """The engine says `script`, and stops after every `stretch` tokens whatever they are."""
     seeds = []
 
@@ -31,7 +29,7 @@ def drawn(script, decoding, stretch=100, context=100, slot="policy"):
         others = [{token: -3.0, 50: -1.0, 51: -9999.0, 52: -2.0, 53: float("-inf")} for token in tokens]
         return Completion(tokens, [-3.0] * len(tokens), others)
 
-    turn = asyncio.run(draw_turn(Replica(complete, "raw", context), Request(PROMPT, decoding, slot, 0), 0, spell))
+    turn = asyncio.run(sample_turn(Replica(complete, "raw", context), Request(PROMPT, params, slot, 0), 0, spell))
     assert len(set(seeds)) == len(seeds)
     return turn
 
@@ -44,21 +42,21 @@ def drawn(script, decoding, stretch=100, context=100, slot="policy"):
     stretch=st.integers(1, 12),
 )
 def test_a_turn_ends_by_the_built_in_rule_wherever_the_engine_stops(script, stops, stop_ids, least, stretch):
-    decoding = Decoding(12, least, stop_ids=stop_ids, stop_strings=tuple(stops))
-    sequence = Sequence(Request(PROMPT, decoding, "policy", 0), Snapshot(BASE, 0))
+    params = SamplingParams(12, least, stop_ids=stop_ids, stop_strings=tuple(stops))
+    sequence = Sequence(Request(PROMPT, params, "policy", 0), Snapshot(BASE, 0))
     while not sequence.stop_reason:
         sequence.append(script[len(sequence.sampled)], -3.0, spell)
-    assert drawn(script, decoding, stretch) == sequence.turn()
+    assert drawn(script, params, stretch) == sequence.turn()
 
 
 @pytest.mark.parametrize(("count", "expected"), [(2, {50: -1.0, 52: -2.0}), (5, {50: -1.0, 52: -2.0, 0: -3.0})])
 def test_alternatives_are_the_likeliest_tokens_with_no_padding(count, expected):
-    assert drawn([0], Decoding(1, alternatives=count)).alternatives == (expected,)
+    assert drawn([0], SamplingParams(1, top_logprobs=count)).top_logprobs == (expected,)
 
 
 def test_a_short_context_cuts_off_a_frozen_model_but_never_the_policy():
-    assert drawn([0] * 9, Decoding(9), context=8, slot=BASE_SLOT).sampled_ids == (0,) * 5
-    with pytest.raises(TooLong):
-        drawn([0] * 9, Decoding(9), context=3, slot=BASE_SLOT)
+    assert drawn([0] * 9, SamplingParams(9), context=8, slot=BASE_SLOT).sampled_ids == (0,) * 5
+    with pytest.raises(ContextTooLong):
+        drawn([0] * 9, SamplingParams(9), context=3, slot=BASE_SLOT)
     with pytest.raises(RunError, match=r"env\.max_total_tokens: 8"):
-        drawn([0] * 9, Decoding(9), context=8)
+        drawn([0] * 9, SamplingParams(9), context=8)

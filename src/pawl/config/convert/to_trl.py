@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from pawl.config.convert.ledger import Ledger
-from pawl.config.settings import Config
+from pawl.config.convert.mapping import Ledger
+from pawl.config.schema import Config
 
 _SAME_NAMES = {
     "model": "chat_template_kwargs",

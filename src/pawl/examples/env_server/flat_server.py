@@ -11,7 +11,7 @@ import desk
 episode = {}
 
 
-class RepairDesk(BaseHTTPRequestHandler):
+class RepairDeskHandler(BaseHTTPRequestHandler):
     def do_POST(self):
         try:
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -39,4 +39,4 @@ class RepairDesk(BaseHTTPRequestHandler):
 if __name__ == "__main__":
     port = int(sys.argv[1]) if sys.argv[1:] else 7860
     print(f"The repair desk is at http://127.0.0.1:{port}", flush=True)
-    HTTPServer(("127.0.0.1", port), RepairDesk).serve_forever()
+    HTTPServer(("127.0.0.1", port), RepairDeskHandler).serve_forever()

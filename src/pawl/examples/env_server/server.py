@@ -14,7 +14,7 @@ class Dispatch(Action):
     floor: int | None = None
 
 
-class Report(Observation):
+class FaultReport(Observation):
     report: str
 
 
@@ -24,18 +24,18 @@ class RepairDesk(Environment):
     def reset(self, seed=None, task_id="assign", difficulty="easy"):
         # The problem follows from the seed, which is how every answer in a group gets the same one.
         self.report, self.right = desk.pose(task_id, difficulty, seed)
-        return Report(report=self.report)
+        return FaultReport(report=self.report)
 
     def step(self, action):
         is_right = action.model_dump(exclude_none=True, exclude={"metadata"}) == self.right
-        return Report(report=self.report, reward=float(is_right), done=True)
+        return FaultReport(report=self.report, reward=float(is_right), done=True)
 
     @property
     def state(self):
         return State()
 
 
-app = create_fastapi_app(RepairDesk, Dispatch, Report, max_concurrent_envs=16)
+app = create_fastapi_app(RepairDesk, Dispatch, FaultReport, max_concurrent_envs=16)
 
 if __name__ == "__main__":
     port = int(sys.argv[1]) if sys.argv[1:] else 7860

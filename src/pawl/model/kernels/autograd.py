@@ -7,12 +7,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from pawl.model.kernels.operands import Norm, Rotation, Scoring
+from pawl.model.kernels.operands import Norm, PackedBatch, Rotation, Scoring
 from pawl.model.kernels.plain import Kernels
-from pawl.model.packed import PackedBatch
 
 
-class Step(Protocol):
+class Prologue(Protocol):
     """A cheap function of [tokens, width], for a projection to run on its input."""
 
     def forward(self, x: Tensor) -> Tensor: ...

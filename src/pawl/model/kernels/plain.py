@@ -13,10 +13,9 @@ from torch import Tensor
 from torch.nn import functional
 from transformers.activations import ACT2FN
 
-from pawl.model.kernels import plain_attention, plain_recurrent
-from pawl.model.kernels.operands import Gates, Norm, Pass, Rotation, Scoring, Update
-from pawl.model.packed import PackedBatch
-from pawl.model.paged import PagedBatch
+from pawl.model.kernels import plain_attention
+from pawl.model.kernels.operands import Gates, Norm, PackedBatch, PagedBatch, Pass, Rotation, Scoring, Update
+from pawl.model.kernels.plain_attention import activated, convolve, convolve_paged, delta_rule, delta_rule_paged, scan
 
 
 class Kernels:
@@ -121,14 +120,14 @@ class Kernels:
 
     def convolve(self, x: Tensor, weight: Tensor, batch: PackedBatch) -> Tensor:
         """SiLU of a causal convolution of each of [tokens, channels]. `weight` is [taps, channels], oldest first."""
-        return plain_recurrent.convolve(x, weight, batch)
+        return convolve(x, weight, batch)
 
     def convolve_backward(self, x: Tensor, weight: Tensor, batch: PackedBatch, outer: Tensor) -> Tensor:
-        return _gradients(partial(plain_recurrent.convolve, weight=weight, batch=batch), [x], outer)[0]
+        return _gradients(partial(convolve, weight=weight, batch=batch), [x], outer)[0]
 
     def convolve_paged(self, x: Tensor, weight: Tensor, batch: PagedBatch, layer: int) -> Tensor:
         """The same, from each chunk's source state to its target. `layer` counts the recurrent layers only."""
-        return plain_recurrent.convolve_paged(x, weight, batch, layer)
+        return convolve_paged(x, weight, batch, layer)
 
     def delta_rule(self, inputs: list[Tensor], batch: PackedBatch) -> Tensor:
         """The gated delta rule, with the state forked wherever the trie is. Returns [tokens, value heads, width].
@@ -137,17 +136,17 @@ class Kernels:
         Value head `h` reads key head `h // (value heads / key heads)`. For each token, with `S` as [key, value]:
         `S *= exp(log_decay)`, then `S += outer(k, beta * (v - k @ S))`, and the output is `q @ S`.
         """
-        return plain_recurrent.delta_rule(inputs, batch, self.scan)
+        return delta_rule(inputs, batch, self.scan)
 
     def delta_rule_backward(self, inputs: list[Tensor], batch: PackedBatch, outer: Tensor) -> list[Tensor]:
-        return _gradients(lambda *leaves: plain_recurrent.delta_rule(list(leaves), batch, self.scan), inputs, outer)
+        return _gradients(lambda *leaves: delta_rule(list(leaves), batch, self.scan), inputs, outer)
 
     def delta_rule_paged(self, q: Tensor, k: Tensor, v: Tensor, gates: Gates, batch: PagedBatch, layer: int) -> Tensor:
-        return plain_recurrent.delta_rule_paged([q, k, v, *plain_recurrent.activated(gates)], batch, layer)
+        return delta_rule_paged([q, k, v, *activated(gates)], batch, layer)
 
     def scan(self, inputs: list[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
         """The delta rule over padded rows, [rows, tokens, value heads, ...], with gradients: outputs and last state."""
-        return plain_recurrent.scan(inputs, state)
+        return scan(inputs, state)
 
 
 def score(x: Tensor, scoring: Scoring) -> Tensor:

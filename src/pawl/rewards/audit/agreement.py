@@ -1,14 +1,13 @@
-"""One reward against labelled pairs."""
+"""One reward on pairs of answers: whether it agrees with labels, and whether their order decides."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
+from typing import NamedTuple
 
-from pawl.episode import Episode, Group
-from pawl.rewards.audit.findings import Example, Finding, Level, PairFigures, Share
-from pawl.rewards.audit.position import first_wins, position_findings
-from pawl.rewards.audit.scales import Scale, outcome
+from pawl.rewards.audit.findings import Finding, FindingExample, Level, PairFigures, Scale, Share, outcome
+from pawl.types import Episode, Group, Row
 
 _NEAR_CHANCE = 0.6
 
@@ -48,7 +47,7 @@ class Agreement:
             reasons = (note for e in group.episodes for key, note in e.notes.items() if key.endswith("/error"))
             message = f"{figures.unscored} of {figures.pairs} pairs were not scored. Cause: {next(reasons, 'no score')}"
             fix = "Remove the cause: the figures for the other pairs may not hold for these."
-            example = Example.of(group.row, name, dict(zip(("one", "the other"), group.episodes, strict=True)))
+            example = FindingExample.of(group.row, name, dict(zip(("one", "the other"), group.episodes, strict=True)))
             yield Finding(level, "unscored", name, self.type, message, fix, example)
         if figures.agreement and figures.agreement.low <= 0.5:
             # A verifier ties two wrong answers, and rightly, so only the pairs that it decides count against it.
@@ -79,9 +78,11 @@ class Agreement:
                 scored.append((outcome(chosen, rejected), orders))
         return scored
 
-    def _example(self, scored: Sequence[tuple[float, Orders]]) -> Example:
+    def _example(self, scored: Sequence[tuple[float, Orders]]) -> FindingExample:
         _, (group, *_) = min(scored, key=lambda entry: entry[0])
-        return Example.of(group.row, self.scale.name, dict(zip(("chosen", "rejected"), group.episodes, strict=True)))
+        return FindingExample.of(
+            group.row, self.scale.name, dict(zip(("chosen", "rejected"), group.episodes, strict=True))
+        )
 
 
 def _sides(orders: Orders) -> list[list[Episode]]:
@@ -92,3 +93,46 @@ def _sides(orders: Orders) -> list[list[Episode]]:
 def _is_longer(orders: Orders) -> float:
     """Whether the chosen answer has more characters. A half if they have as many."""
     return outcome(*(sum(len(message["content"]) for message in episode.replies) for episode in orders[0].episodes))
+
+
+_DECIDES = 0.35
+"""This far from a half, the order has decided at least 70% of the pairs."""
+
+
+class _Shown(NamedTuple):
+    row: Row
+    first: Episode
+    second: Episode
+
+
+def first_wins(reward: str | None, swaps: Sequence[Sequence[Group]]) -> Share | None:
+    """A judge that ignores the order gets exactly a half, whichever answers it prefers."""
+    return Share.of([share for share, _ in _shares(reward, swaps)])
+
+
+def position_findings(
+    reward: str | None, leads: bool, swaps: Sequence[Sequence[Group]], row_type: str | None
+) -> Iterator[Finding]:
+    share = first_wins(reward, swaps)
+    if share is None or reward is None or share.low <= 0.5 <= share.high:
+        return
+    level: Level = "note" if not leads else "fault" if abs(share.share - 0.5) >= _DECIDES else "warning"
+    _, (one, other) = max(_shares(reward, swaps), key=lambda entry: (entry[0] - 0.5) * (share.share - 0.5))
+    message = f"The answer shown first wins {share} of the time, over {share.count} pairs in both orders."
+    fix = "Use `mode: probability` or `grade`, which show one answer at a time, or a stronger judge."
+    example = FindingExample.of(one.row, reward, {"shown first": one.first, "shown second": other.second})
+    yield Finding(level, "position", reward, row_type, message, fix, example)
+
+
+def _shares(reward: str | None, swaps: Sequence[Sequence[Group]]) -> Iterator[tuple[float, list[_Shown]]]:
+    for orders in swaps:
+        if reward and len(shown := [pair for group in orders if (pair := _as_shown(reward, group))]) == 2:
+            wins = (outcome(pair.first.rewards[reward] or 0, pair.second.rewards[reward] or 0) for pair in shown)
+            yield sum(wins) / 2, shown
+
+
+def _as_shown(reward: str, pair: Group) -> _Shown | None:
+    """None if the judge did not rank them, or was shown them in different orders for different criteria."""
+    if (number := pair.episodes[0].notes.get(f"{reward}/shown_as")) is None:
+        return None
+    return _Shown(pair.row, *(pair.episodes if number == 1 else reversed(pair.episodes)))

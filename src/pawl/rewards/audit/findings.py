@@ -1,12 +1,14 @@
-"""What an audit reports: figures for each reward, and the findings drawn from them."""
+"""What an audit reports, and the scale on which it weighs a reward's scores."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from pawl.episode import Episode, Row
+from pawl.config.rewards import RewardSettings
+from pawl.rewards.scorer import Scorer
 from pawl.text import abridged
+from pawl.types import Episode, Reward, Row
 
 FORMAT = 1
 LEVELS = ("fault", "warning", "note")
@@ -49,13 +51,13 @@ class Quote:
 
 
 @dataclass(frozen=True)
-class Example:
+class FindingExample:
     place: str
     prompt: str
     answers: tuple[Quote, ...]
 
     @classmethod
-    def of(cls, row: Row, reward: str | None, episodes: Mapping[str, Episode]) -> "Example":
+    def of(cls, row: Row, reward: str | None, episodes: Mapping[str, Episode]) -> "FindingExample":
         """`episodes` are by their labels."""
         opening = next(iter(episodes.values())).opening
         quotes = (
@@ -73,7 +75,7 @@ class Finding:
     type: str | None
     message: str
     fix: str
-    example: Example
+    example: FindingExample
 
     @property
     def subject(self) -> str:
@@ -148,3 +150,66 @@ class Audit:
 def score_of(episode: Episode, reward: str | None) -> float | None:
     """By one reward, before weighting, or by their weighted sum."""
     return episode.reward if reward is None else episode.rewards.get(reward)
+
+
+_NEXT_TO_NOTHING = 0.25
+"""Of the way up a reward's range. Below this it has turned an answer down, whatever the others in the group got."""
+
+
+@dataclass(frozen=True)
+class Scale:
+    name: str | None
+    """None for the weighted sum."""
+    spec: RewardSettings | None
+    low: float
+    high: float
+    """Both after weighting."""
+
+    @property
+    def stake(self) -> float:
+        return self.high - self.low
+
+    @property
+    def is_judge(self) -> bool:
+        return self.spec is not None and self.spec.use == "judge"
+
+    def paid(self, episode: Episode) -> float | None:
+        """The score after weighting, so that more is always better."""
+        score = score_of(episode, self.name)
+        return None if score is None else score * (self.spec.weight if self.spec else 1)
+
+    def is_off_the_floor(self, paid: float) -> bool:
+        return paid > self.low + _NEXT_TO_NOTHING * self.stake
+
+    def approves(self, paid: float) -> bool:
+        """Where a reward can both punish and pay, 0 is what a wrong answer in the right form gets."""
+        return self.is_off_the_floor(paid) and (paid > 0 or self.high <= 0)
+
+    def leads(self, scales: Sequence["Scale"]) -> bool:
+        """No single reward can pay more, so its flaws are the run's."""
+        return self.name is None or all(self.stake >= other.stake for other in scales if other.name)
+
+
+def scales_of(scorer: Scorer, episodes: Sequence[Episode]) -> list[Scale]:
+    """For each reward that applied to one of `episodes`, and last for their sum if there are several."""
+    scales = []
+    for reward in scorer.rewards:
+        if any(reward.name in episode.rewards for episode in episodes):
+            bounds = scorer.ranges[reward.name] or _seen(reward, episodes)
+            scales.append(Scale(reward.name, reward.spec, *sorted(reward.spec.weight * bound for bound in bounds)))
+    if len(scales) != 1:
+        scales.append(Scale(None, None, sum(scale.low for scale in scales), sum(scale.high for scale in scales)))
+    return scales
+
+
+def outcome(first: float, second: float) -> float:
+    """1 if the first is higher, 0 if it is lower, and a half if they differ only by rounding."""
+    return 0.5 if math.isclose(first, second, rel_tol=1e-9, abs_tol=1e-12) else float(first > second)
+
+
+def _seen(reward: Reward, episodes: Sequence[Episode]) -> tuple[float, float]:
+    """A reward that told no answers apart, or an environment that only punished some, is taken to pay up to 1."""
+    known = [score for episode in episodes if (score := episode.rewards.get(reward.name)) is not None] or [0.0]
+    low, high = min(known), max(known)
+    is_unearned = low == high or (reward.spec.use == "env" and high == 0)
+    return (min(low, 0.0), max(high, 1.0)) if is_unearned else (low, high)

@@ -1,14 +1,79 @@
-"""Answers that deserve nothing, of the kinds that policies have been seen to find."""
+"""Which rows are audited, and junk for them: answers that deserve nothing, of kinds that policies have found."""
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pawl.data.records import column_value
-from pawl.episode import Row
-from pawl.json_text import json_object
+from pawl.config.rewards import FunctionReward, JsonReward, PythonTestsReward
+from pawl.data.prompts import PROMPT_COLUMNS
+from pawl.data.records import column_value, find_column, plain_name
+from pawl.rewards.scorer import Scorer
+from pawl.text import json_object
+from pawl.types import Row
+
+_MOST_TYPES = 8
+_MOST_COLUMNS = 3
+_USUAL_ANSWERS = ("answer", "solution", "reference", "ground_truth", "label", "target")
+_IDENTIFIER = re.compile(r"(.*_)?(id|idx|index|uuid)")
+
+
+@dataclass(frozen=True)
+class RowType:
+    name: str | None
+    """None if the rows are all of one type."""
+    rows: Sequence[Row]
+
+
+def by_type(rows: Sequence[Row], scorer: Scorer, by: str | None) -> list[RowType]:
+    """By task and routing; failing those, by the column `by` or `type`, if it has few values and is not the answer."""
+    routing = list(dict.fromkeys(column for reward in scorer.rewards for column in reward.spec.when))
+    names = [_joined(row.task, *(column_value(row.values, column) for column in routing)) for row in rows]
+    if len(set(names)) > _MOST_TYPES:
+        names = [_joined(row.task, *(reward.name for reward in scorer.rewards_for(row))) for row in rows]
+    answers = map(plain_name, _declared_answers(scorer, rows[0]) or _USUAL_ANSWERS)
+    if len(set(names)) == 1 and plain_name(column := "type" if by in (None, "none") else str(by)) not in answers:
+        values = [_joined(column_value(row.values, column)) for row in rows]
+        names = values if len(set(values)) <= _MOST_TYPES else names
+    sorted_rows: dict[str, list[Row]] = {}
+    for name, row in zip(names, rows, strict=True):
+        sorted_rows.setdefault(name, []).append(row)
+    if len(sorted_rows) == 1:
+        return [RowType(None, rows)]
+    return [RowType(name or "other", its_rows) for name, its_rows in sorted(sorted_rows.items())]
+
+
+def answer_columns(row: Row, scorer: Scorer, in_prompt: Collection[str]) -> list[str]:
+    """The columns that may hold a right answer, the likeliest first.
+
+    A function does not say which it compares with, so for one of those, any column outside the prompt is a candidate.
+    """
+    columns = _declared_answers(scorer, row)
+    is_from_a_server = row.task is not None  # which keeps its answers to itself
+    if not is_from_a_server and any(isinstance(reward.spec, FunctionReward) for reward in scorer.rewards_for(row)):
+        routing = (column for reward in scorer.rewards for column in reward.spec.when)
+        taken = set(map(plain_name, (*PROMPT_COLUMNS, *in_prompt, *routing)))
+        columns += filter(None, (find_column(row.values, name) for name in _USUAL_ANSWERS))
+        columns += [c for c in row.values if plain_name(c) not in taken and not _IDENTIFIER.fullmatch(plain_name(c))]
+    filled = [column for column in dict.fromkeys(columns) if column_value(row.values, column) not in (None, "")]
+    return filled[:_MOST_COLUMNS]
+
+
+def compares_chosen_fields(row: Row, scorer: Scorer) -> bool:
+    return any(isinstance(reward.spec, JsonReward) and reward.spec.fields for reward in scorer.rewards_for(row))
+
+
+def _declared_answers(scorer: Scorer, row: Row) -> list[str]:
+    specs = (reward.spec for reward in scorer.rewards_for(row) if not isinstance(reward.spec, PythonTestsReward))
+    names = [name for spec in specs if (name := getattr(spec, "reference_column", None))]
+    return [find_column(row.values, name) or name for name in names]
+
+
+def _joined(*values: object) -> str:
+    return ", ".join(str(value) for value in values if value is not None)
+
 
 EVERY_LABEL = "every label"
 EXTRAS = "right answer plus wrong extras"

@@ -104,9 +104,9 @@ class Supervisor:
     def answer(self) -> None:
         try:
             request = fcntl.ioctl(self._listener, _RECEIVE, bytes(80))
-            ticket, _, _, number, _, _, argument = struct.unpack_from("QIIiIQQ", request)
+            placeholder, _, _, number, _, _, argument = struct.unpack_from("QIIiIQQ", request)
             refusal = self._refusal(number, argument)
-            fcntl.ioctl(self._listener, _SEND, struct.pack("QqiI", ticket, 0, -refusal, 0 if refusal else 1))
+            fcntl.ioctl(self._listener, _SEND, struct.pack("QqiI", placeholder, 0, -refusal, 0 if refusal else 1))
         except OSError:  # the caller has ended since
             pass
 

@@ -1,22 +1,78 @@
 """Starting the harness, contained as well as this machine allows, and holding it to its limits."""
 
+import ast
 import asyncio
 import json
 import os
+import re
 import secrets
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import warnings
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from pawl.rewards.execution.suite import Suite
 from pawl.threads import cancel
+
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+
+
+@dataclass(frozen=True, slots=True)
+class Suite:
+    source: str
+    entries: list[str]
+    """The test functions and `TestCase` classes that it defines and does not run itself."""
+
+
+def read_suite(cell: Any) -> Suite:
+    """Raises ValueError."""
+    if isinstance(cell, str) and cell.lstrip().startswith("["):  # how a CSV file holds a list
+        with suppress(ValueError, RecursionError):
+            cell = json.loads(cell)
+    parts = cell if isinstance(cell, list | tuple) else [cell]
+    if not all(isinstance(part, str) for part in parts):
+        raise ValueError("is not Python code, or a list of pieces of it")
+    tree = _parse(source := "\n".join(parts))
+    nodes = list(ast.walk(tree))
+    if not any(map(_can_fail, nodes)):
+        raise ValueError("asserts nothing, so any answer would pass")
+    used = {node.id for node in nodes if isinstance(node, ast.Name)}
+    idle = [node for node in tree.body if isinstance(node, _Definition) and node.name not in used]
+    entries = [node.name for node in tree.body if isinstance(node, _Definition) and _is_entry(node, node in idle)]
+    for node in idle:
+        if node.name not in entries and node.name.lower().startswith(("test", "check")):
+            raise ValueError(f"defines {node.name} and never runs it. Add a line that does")
+    return Suite(source, entries)
+
+
+def _parse(source: str) -> ast.Module:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            compile(source, "tests", "exec", dont_inherit=True)  # finds more than parsing does
+            return ast.parse(source)
+    except SyntaxError as error:
+        raise ValueError(f"is not valid Python, on its line {error.lineno}: {error.msg}") from None
+    except (ValueError, RecursionError, MemoryError):
+        raise ValueError("is not valid Python") from None
+
+
+def _can_fail(node: ast.AST) -> bool:
+    name = node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+    return isinstance(node, ast.Assert | ast.Raise) or bool(re.match("assert|raises|fail", name))
+
+
+def _is_entry(node: _Definition, is_idle: bool) -> bool:
+    if isinstance(node, ast.ClassDef):
+        return any(ast.unparse(base).endswith("TestCase") for base in node.bases)
+    needs_arguments = len(node.args.posonlyargs + node.args.args) > len(node.args.defaults)
+    return is_idle and node.name.startswith("test") and isinstance(node, ast.FunctionDef) and not needs_arguments
+
 
 MAX_OUTPUT = 1 << 20
 MAX_FILE = 64 << 20
@@ -33,12 +89,12 @@ _GRACE = 10
 """Seconds for the harness to clean up."""
 
 
-class Unavailable(Exception):
+class SandboxUnavailable(Exception):
     """The code could not be run, through no fault of its own."""
 
 
 @dataclass(frozen=True, slots=True)
-class Result:
+class RunResult:
     kind: Literal["passed", "failed", "timed_out"]
     reason: str = ""
 
@@ -51,7 +107,7 @@ class Containment:
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
+class SandboxLimits:
     seconds: float
     memory: int
     processes: int
@@ -60,20 +116,20 @@ class Limits:
 def find_landlock() -> Containment:
     """It is tried, as a kernel may be built without it."""
     if sys.platform != "linux":
-        raise Unavailable("Landlock is part of Linux")
+        raise SandboxUnavailable("Landlock is part of Linux")
     try:
         subprocess.run([sys.executable, "-I", _CONFINEMENT], capture_output=True, timeout=_PATIENCE, check=True)
     except subprocess.CalledProcessError as error:
-        raise Unavailable(f"Landlock does not work here ({_last_line(error.stderr)})") from None
+        raise SandboxUnavailable(f"Landlock does not work here ({_last_line(error.stderr)})") from None
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise Unavailable(f"Landlock does not work here ({type(error).__name__})") from None
+        raise SandboxUnavailable(f"Landlock does not work here ({type(error).__name__})") from None
     return Containment("landlock")
 
 
 def find_bubblewrap() -> Containment:
     """It is tried, as many containers forbid the namespaces that it needs."""
     if (program := shutil.which("bwrap")) is None:
-        raise Unavailable("bubblewrap is not installed")
+        raise SandboxUnavailable("bubblewrap is not installed")
     readable = [*_readable(), _HARNESS, _REFEREE, _CONFINEMENT]
     for size in (["--size", str(MAX_FILE)], []):  # which came with bubblewrap 0.7
         command = [
@@ -90,10 +146,10 @@ def find_bubblewrap() -> Containment:
             problem = _last_line(error.stderr)
         except (OSError, subprocess.TimeoutExpired) as error:
             problem = type(error).__name__
-    raise Unavailable(f"bubblewrap does not work here ({problem})")
+    raise SandboxUnavailable(f"bubblewrap does not work here ({problem})")
 
 
-async def run_tests(code: str, suite: Suite, containment: Containment, limits: Limits) -> Result:
+async def run_tests(code: str, suite: Suite, containment: Containment, limits: SandboxLimits) -> RunResult:
     is_isolated = containment.kind == "bubblewrap"
     with ExitStack() as stack:
         try:
@@ -114,7 +170,7 @@ async def run_tests(code: str, suite: Suite, containment: Containment, limits: L
                     start_new_session=True,
                 )
         except OSError as error:
-            raise Unavailable(f"could not start Python: {error}") from error
+            raise SandboxUnavailable(f"could not start Python: {error}") from error
         password = secrets.token_hex(16)
         order = {
             **{"code": code, "tests": suite.source, "entries": suite.entries, "password": password},
@@ -160,22 +216,24 @@ async def _started(report: asyncio.StreamReader, output: asyncio.StreamReader) -
     try:
         async with asyncio.timeout(_PATIENCE):
             if not await report.readline():
-                raise Unavailable(f"could not start Python: {_last_line(await output.read(1 << 16))}")
+                raise SandboxUnavailable(f"could not start Python: {_last_line(await output.read(1 << 16))}")
     except TimeoutError:
-        raise Unavailable(f"could not start Python within {_PATIENCE} s") from None
+        raise SandboxUnavailable(f"could not start Python within {_PATIENCE} s") from None
 
 
-async def _result(report: asyncio.StreamReader, output: asyncio.StreamReader, password: str, seconds: float) -> Result:
+async def _result(
+    report: asyncio.StreamReader, output: asyncio.StreamReader, password: str, seconds: float
+) -> RunResult:
     said, flood = asyncio.ensure_future(report.read(1000)), asyncio.ensure_future(_flood(output))
     try:
         await asyncio.wait([said, flood], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         if flood.done():
-            return Result("failed", f"printed more than {MAX_OUTPUT >> 20} MB")
+            return RunResult("failed", f"printed more than {MAX_OUTPUT >> 20} MB")
         if not said.done():
-            return Result("timed_out")
+            return RunResult("timed_out")
         if (words := said.result().decode(errors="replace").strip()) == password:
-            return Result("passed")
-        return Result("failed", words or "exited before the tests had ended")
+            return RunResult("passed")
+        return RunResult("failed", words or "exited before the tests had ended")
     finally:
         await cancel([said, flood])
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from pawl.evaluation.verdict import Verdict
 from pawl.runs.report.reading import Step
-from pawl.verdict.record import Verdict
 
 MIN_STEPS = 20
 """With fewer, no trend is judged."""

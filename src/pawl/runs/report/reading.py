@@ -6,16 +6,13 @@ import operator
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import TypeAdapter
-
 from pawl.errors import InputError, did_you_mean
-from pawl.runs.folder import RunFolder
-from pawl.runs.ledger import Round, champion, read_ledger
-from pawl.verdict.record import Verdict
+from pawl.evaluation.verdict import Verdict
+from pawl.runs.folder import Round, RunFolder, champion, read_ledger
 
 T = TypeVar("T")
 
@@ -87,7 +84,7 @@ def read_run(path: Path) -> Run:
         manifest,
         _whole(folder.config, lambda _: dict(folder.read_settings()), damage) or {},
         [] if is_warm_start else list(_trainings(folder, damage)),
-        _whole(folder.ledger, lambda file: list(map(_checked, read_ledger(file))), damage) or [],
+        _whole(folder.ledger, read_ledger, damage) or [],
         list(read_lines((path if is_warm_start else folder.sft) / "metrics.jsonl", _step, damage)),
         [audit for file in audits if (audit := _whole(file, _audit, damage))],
         damage,
@@ -149,12 +146,7 @@ def _look(line: Mapping[str, Any]) -> Step:
 
 
 def _verdict(path: Path) -> Verdict:
-    return _checked(Verdict.from_json(_json(path)))
-
-
-def _checked(record: Any) -> Any:
-    """A dataclass, once its fields are known to have the types that it declares."""
-    return TypeAdapter(type(record)).validate_python(asdict(record))
+    return Verdict.from_json(_json(path))
 
 
 def _audit(path: Path) -> dict[str, Any]:

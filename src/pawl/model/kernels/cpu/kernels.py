@@ -1,17 +1,167 @@
-"""The C kernels behind the kernels' interface. Each call lists the fields of that kernel's struct, in order."""
+"""The C kernels: compiled once for each machine, called at once or as a graph, behind the kernels' interface.
+
+Each call lists the fields of that kernel's struct, in order.
+"""
 
 import ctypes
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import struct
+import subprocess
+import tempfile
+import weakref
+from collections.abc import Callable, Sequence
+from math import prod
+from pathlib import Path
 
 import numpy as np
 import torch
+from platformdirs import user_cache_path
 from torch import Tensor
 
-from pawl.model.kernels.cpu.launcher import Argument, Launcher
-from pawl.model.kernels.operands import COMPILED_ACTIVATIONS, Gates, Norm, Pass, Rotation, Scoring, Update
+from pawl.model.kernels.operands import (
+    COMPILED_ACTIVATIONS,
+    Gates,
+    Norm,
+    PackedBatch,
+    PagedBatch,
+    Pass,
+    Rotation,
+    Scoring,
+    Update,
+)
 from pawl.model.kernels.plain import Kernels
-from pawl.model.packed import PackedBatch
-from pawl.model.paged import PagedBatch
 from pawl.model.trie import Indices
+
+log = logging.getLogger(__name__)
+
+
+SOURCES = Path(__file__).parent
+
+
+class BuildError(Exception):
+    """Its message completes "... because"."""
+
+
+def load_library(dtype: torch.dtype, target: Sequence[str] = ()) -> ctypes.CDLL:
+    """`target` replaces the flags that build for this processor."""
+    flags = ["-O3", "-fPIC", "-shared", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"]
+    flags += [*(target or _native_flags()), *_openmp_flags()]
+    if dtype == torch.bfloat16:
+        flags.append("-DBFLOAT16")
+    # Its predefined macros name the compiler and the processor's instructions. Machines may share a home folder.
+    macros = _run_compiler(*flags, "-dM", "-E", str(SOURCES / "kernels.h"))
+    identity = hashlib.sha256(repr((flags, sorted(macros.splitlines()))).encode())
+    for source in sorted(SOURCES.glob("*.[ch]")):
+        identity.update(source.read_bytes())
+    library = user_cache_path("pawl") / f"kernels-{identity.hexdigest()[:16]}.so"
+    try:
+        if not library.exists():
+            _compile(flags, library)
+        return ctypes.CDLL(str(library))
+    except OSError as error:
+        raise BuildError(f"they cannot be loaded from {library.parent} ({error})") from error
+
+
+def _compile(flags: list[str], library: Path) -> None:
+    library.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=library.parent) as folder:  # other processes may be doing the same
+        built = Path(folder) / library.name
+        _run_compiler(*flags, *map(str, sorted(SOURCES.glob("*.c"))), "-lm", "-o", str(built))
+        built.replace(library)
+    log.info("Compiled the CPU kernels, once for this machine, into %s.", library.parent)
+
+
+def _run_compiler(*arguments: str) -> str:
+    compiler = shlex.split(os.environ.get("CC") or "cc")
+    try:
+        result = subprocess.run([*compiler, *arguments], capture_output=True, text=True, errors="replace", check=False)
+    except OSError:
+        raise BuildError(f"there is no C compiler ({compiler[0]}). Install gcc, or name one in CC") from None
+    if result.returncode:
+        lines = result.stderr.splitlines() or [f"exit status {result.returncode}"]
+        raise BuildError(f"{compiler[0]} failed: {next((line for line in lines if 'error' in line), lines[0])}")
+    return result.stdout
+
+
+def _native_flags() -> list[str]:
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    return ["-march=native", "-mprefer-vector-width=512"] if is_x86 else ["-mcpu=native"]
+
+
+def _openmp_flags() -> list[str]:
+    """The kernels run on PyTorch's own threads. Apple's compiler has no OpenMP runtime, and PyTorch brings one."""
+    if platform.system() == "Darwin":
+        return ["-Xclang", "-fopenmp", "-undefined", "dynamic_lookup"]
+    return ["-fopenmp"]
+
+
+Argument = Tensor | float | None
+_CALL_BYTES = 32 * 8
+
+
+class Launcher:
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._library = library
+        library.launch.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_int]
+        self._addresses: dict[str, int | None] = {}
+        self._recorded: list[bytes] | None = None
+        self._buffers: list[np.ndarray] = []
+        self._in_use: set[int] = set()
+
+    def __call__(self, kernel: str, *arguments: Argument) -> None:
+        """A tensor is passed by its address, a `float` as a double, and anything else as an integer."""
+        if kernel not in self._addresses:
+            self._addresses[kernel] = ctypes.cast(self._library[kernel], ctypes.c_void_p).value
+        kinds = "".join(["d" if type(argument) is float else "q" for argument in arguments])
+        values = [argument.data_ptr() if isinstance(argument, Tensor) else argument or 0 for argument in arguments]
+        call = struct.pack(f"q{kinds}", self._addresses[kernel], *values).ljust(_CALL_BYTES, b"\0")
+        if self._recorded is None:
+            self._library.launch(call, 1, torch.get_num_threads())
+        else:
+            self._recorded.append(call)
+
+    def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        """Memory for a result. All graphs share theirs, and reuse what a pass has let go of, so it stays in cache."""
+        size = prod(shape) * dtype.itemsize
+        if self._recorded is None:
+            return torch.from_numpy(_aligned(size)).view(dtype).view(shape) if size else torch.empty(shape, dtype=dtype)
+        free = [n for n, buffer in enumerate(self._buffers) if n not in self._in_use and buffer.nbytes >= size]
+        if not free:
+            free = [len(self._buffers)]
+            self._buffers.append(_aligned(1 << (size - 1).bit_length()))
+        number = min(free, key=lambda n: self._buffers[n].nbytes)
+        lease = self._buffers[number][:size]  # it lives as long as any view of the result
+        self._in_use.add(number)
+        weakref.finalize(lease, self._in_use.discard, number)
+        return torch.from_numpy(lease).view(dtype).view(shape)
+
+    def capture(self, run: Callable[[], Tensor]) -> Pass:
+        """`run` must compute only through these kernels, and its inputs must outlive the graph."""
+        recorded: list[bytes] = []
+        self._recorded, self._in_use = recorded, set()
+        try:
+            output = run()
+        finally:
+            self._recorded = None
+        calls = b"".join(recorded)
+
+        def replay() -> Tensor:
+            self._library.launch(calls, len(recorded), torch.get_num_threads())
+            return output
+
+        return replay
+
+
+def _aligned(size: int) -> np.ndarray:
+    """glibc does not give a freed block to an aligned request of the same size, as PyTorch's are, so the heap grows."""
+    memory = np.empty(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size]
+
 
 DTYPES = (torch.float32, torch.bfloat16)
 

@@ -14,11 +14,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pawl.model.kernels.cuda.launch import Card, Heads, count_tiles, heads_of, launch, padded
-from pawl.model.kernels.cuda.scores import LOG2_E, absorb, scaling, score
-from pawl.model.kernels.cuda.tiles import LOWEST, load_rows, locate, product, store_rows
-from pawl.model.kernels.operands import Scoring
-from pawl.model.packed import PackedBatch
+from pawl.model.kernels.cuda.tiles import (
+    LOG2_E,
+    LOWEST,
+    Card,
+    Heads,
+    absorb,
+    count_tiles,
+    heads_of,
+    launch,
+    load_rows,
+    locate,
+    padded,
+    product,
+    scaling,
+    score,
+    store_rows,
+)
+from pawl.model.kernels.operands import PackedBatch, Scoring
 
 
 class _Trie(NamedTuple):
@@ -37,7 +50,7 @@ class _Tiling(NamedTuple):
     step: int
     """The tokens that it reads at a time."""
     warps: int
-    stages: int
+    runtimes: int
 
 
 def _tiling(card: Card, q: Tensor, is_backward: bool) -> _Tiling:
@@ -94,7 +107,7 @@ def _launch(
         HELD=tiling.held,
         STEP=tiling.step,
         num_warps=tiling.warps,
-        num_stages=tiling.stages,
+        num_runtimes=tiling.runtimes,
     )
 
 

@@ -1,1 +1,0 @@
-"""The Chat seam: a frozen model to talk to."""

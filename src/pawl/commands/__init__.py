@@ -1,0 +1,1 @@
+"""The commands, as functions. Only this package knows all the others."""

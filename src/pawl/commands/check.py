@@ -1,0 +1,177 @@
+"""`pawl check`: all that can be known of a run without loading its weights."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from statistics import median_low
+from typing import Any
+
+from pawl.commands.setup import Job, Rewards, Rows, open_job
+from pawl.commands.train import prepare, prepare_sft
+from pawl.config.envs import ClassEnv, PayingEnv
+from pawl.config.load import ConfigSource, load_config
+from pawl.config.schema import Config
+from pawl.errors import InputError
+from pawl.evaluation.stats import smallest_detectable_gain
+from pawl.evaluation.verdict import look_alpha
+from pawl.model import hardware
+from pawl.model.architectures import is_tested
+from pawl.model.lora import Adapter, highest_rank, tensors
+from pawl.model.memory import MemoryEstimate
+from pawl.runs.resume import Settings
+from pawl.runtime.spec import ModelSpec
+from pawl.runtime.vllm import vllm_command
+from pawl.threads import EventLoop
+from pawl.training.sft import WarmStart
+from pawl.training.step import is_checkpointed, token_budget
+from pawl.types import EnvFailure, Message
+
+ROWS_COUNTED = 2000
+_OPENED_BY_THE_ENVIRONMENT = {"role": "user", "content": "(what the environment opens with)"}
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    config: dict[str, Any]
+    first_prompt: str
+    prompt_tokens: dict[str, int]
+    """The `min`, `median` and `max` of `counted` training rows, and how many are `over` the `limit`."""
+    device: str
+    dtype: str
+    path: str
+    trainable_parameters: int
+    memory_gb: float
+    """An estimate of the peak, with the longest prompts and answers."""
+    device_memory_gb: float
+    sft_rows: int
+    sft_steps: int
+    train_rows: int = 0
+    watch_rows: int = 0
+    eval_rows: int = 0
+    steps: int = 0
+    rewards: list[str] = field(default_factory=list)
+    metrics: list[str] = field(default_factory=list)
+    vllm_commands: list[str] = field(default_factory=list)
+    """For `vllm-server`: how to start each server."""
+    smallest_detectable_gain: float | None = None
+    """On a right-or-wrong metric: the gain that the gate would promote 80% of the time."""
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def check(
+    config: ConfigSource,
+    *overrides: str,
+    rewards: Rewards = None,
+    metrics: Rewards = None,
+    rows: Rows = None,
+    eval_rows: Rows = None,
+) -> CheckResult:
+    """Raises InputError for whatever would stop `train` before its first step, short of the weights themselves.
+
+    A config with a warm start and neither prompts nor rewards is checked for `sft`, and its `steps` are 0.
+    """
+    settings = load_config(config, overrides)
+    if rows is None and rewards is None and _is_only_a_warm_start(settings):
+        return _check_warm_start(settings)
+    with open_job(settings, (), rewards, metrics, rows, eval_rows, trains=True) as job:
+        start, opening = prepare(job), job.loop.run(_first_opening(job))
+    spec, encoder, train = job.spec, job.spec.encoder, job.splits.train
+    first_prompt = encoder.encode(opening, train[0].tools)
+    lengths = [encoder.length(row) for row in train[:: math.ceil(len(train) / ROWS_COUNTED)]]
+    if not any(lengths):  # the environment writes the prompts
+        lengths = [len(first_prompt)]
+    estimate = spec.estimate
+    peak = _peak_memory(job, estimate, _size(start.first), min(max(lengths), encoder.limit))
+    beside = sum(other.estimate.weights for other in job.frozen.local.values())
+    urls = job.config.sampling.urls if job.config.sampling.engine == "vllm-server" else []
+    return CheckResult(
+        **_about_the_model(job.config, spec, estimate, start.first, start.warm_start),
+        first_prompt=encoder.renderer.tokenizer.decode(first_prompt),
+        prompt_tokens=_counted(lengths, encoder.limit),
+        memory_gb=(peak + beside) / 1e9,
+        train_rows=len(train),
+        watch_rows=len(job.splits.watch),
+        eval_rows=len(job.confirm.rows),
+        steps=job.total_steps,
+        rewards=job.scorer.names,
+        metrics=[metric.name for metric in job.confirm.metrics],
+        vllm_commands=[vllm_command(job.config, spec, highest_rank(start.first), url) for url in urls],
+        smallest_detectable_gain=smallest_detectable_gain(
+            len(job.confirm.deciding.prompts), look_alpha(job.config.gate.alpha, 1)
+        ),
+    )
+
+
+def _is_only_a_warm_start(config: Config) -> bool:
+    return config.sft is not None and not (config.data.train or config.rewards or isinstance(config.env, PayingEnv))
+
+
+def _check_warm_start(config: Config) -> CheckResult:
+    with EventLoop() as loop:
+        spec, warm_start, first = prepare_sft(Settings(config, None), loop)
+    examples, estimate = (
+        warm_start.examples,
+        spec.estimate,
+    )
+    longest = max(len(turn.prompt_ids) + len(turn.sampled_ids) for example in examples for turn in example.turns)
+    packed = max(longest, min(token_budget(config.train, estimate), warm_start.settings.rows_per_step * longest))
+    return CheckResult(
+        **_about_the_model(config, spec, estimate, first, warm_start),
+        first_prompt=spec.renderer.tokenizer.decode(examples[0].turns[0].prompt_ids),
+        prompt_tokens=_counted([len(example.turns[0].prompt_ids) for example in examples], spec.encoder.context),
+        memory_gb=estimate.peak(_size(first), 0, packed, is_checkpointed(config.train, estimate, packed)) / 1e9,
+    )
+
+
+def _about_the_model(
+    config: Config, spec: ModelSpec, estimate: MemoryEstimate, first: Adapter, warm_start: WarmStart | None
+) -> dict[str, Any]:
+    return {
+        "config": config.model_dump(mode="json", by_alias=True),
+        "device": hardware.describe(spec.device),
+        "dtype": hardware.dtype_name(spec.dtype),
+        "path": "fast" if is_tested(spec.meta_model) else "plain",
+        "trainable_parameters": _size(first),
+        "device_memory_gb": estimate.memory / 1e9,
+        "sft_rows": len(warm_start.examples) if warm_start else 0,
+        "sft_steps": warm_start.total_steps if warm_start else 0,
+    }
+
+
+def _size(adapter: Adapter) -> int:
+    return sum(tensor.numel() for tensor in tensors(adapter))
+
+
+def _counted(lengths: list[int], limit: int) -> dict[str, int]:
+    spread = {"min": min(lengths), "median": median_low(lengths), "max": max(lengths)}
+    return spread | {"limit": limit, "over": sum(length > limit for length in lengths), "counted": len(lengths)}
+
+
+async def _first_opening(job: Job) -> tuple[Message, ...]:
+    """The user's own class is reset once, so that a slip in it shows now."""
+    row = job.splits.train[0]
+    if not isinstance(job.config.env, ClassEnv):
+        return row.messages + (() if row.has_prompt else (_OPENED_BY_THE_ENVIRONMENT,))
+    async with job.env_builder.open_group(row, seed=0) as envs:
+        env = envs.new_env(0)
+        try:
+            return await env.reset(row)
+        except EnvFailure as failure:
+            raise InputError(f"The environment cannot begin an episode: {failure}", row.place) from None
+        finally:
+            await env.close()
+
+
+def _peak_memory(job: Job, estimate: MemoryEstimate, parameters: int, prompt: int) -> int:
+    sampling, train, shares_prefixes = job.config.sampling, job.config.train, is_tested(job.spec.meta_model)
+    # The environment is taken to say as much as the policy may.
+    said = (2 * job.config.env.max_turns - 1) * sampling.max_completion_length
+    episode = min(prompt + said, job.spec.encoder.context)
+    group = sampling.num_generations * episode - (sampling.num_generations - 1) * prompt * shares_prefixes
+    batch = train.prompts_per_step * group
+    packed = max(episode, min(token_budget(train, estimate, prompt * shares_prefixes), batch))
+    states = train.prompts_per_step * (sampling.num_generations + 1) * estimate.cache_per_sequence
+    capacity = job.spec.limits(estimate).cache_tokens * estimate.cache_per_token
+    cached = min(batch * estimate.cache_per_token + states, capacity)
+    return estimate.peak(parameters, cached, packed, is_checkpointed(train, estimate, packed))

@@ -1,0 +1,185 @@
+"""`pawl sample` and `pawl serve`: answers from a saved model, to one prompt or over HTTP."""
+
+import asyncio
+import json
+import logging
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from pawl import threads
+from pawl.config.load import CODE_IN_A_FILE
+from pawl.config.schema import ModelConfig, SamplingConfig
+from pawl.data.prompts import Templates, Templating
+from pawl.data.records import find_column
+from pawl.errors import InputError, WarnOnce
+from pawl.files import user_path
+from pawl.runs.saved_model import find_model
+from pawl.runtime.model import builtin_sampler, load_policy, open_runtime
+from pawl.runtime.spec import ModelSpec
+from pawl.seeds import derive_seed
+from pawl.server.generate import Catalog, Generator, Prompts
+from pawl.text import json_object
+from pawl.types import Message, Request, Row
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Answers:
+    messages: tuple[Message, ...]
+    """The prompt, after the templates that the model was trained with."""
+    trained: str
+    base: str | None
+    """None for a model that names no base."""
+
+
+def sample(
+    model: str | Path,
+    prompt: str | Mapping[str, Any],
+    *,
+    task: str | None = None,
+    temperature: float = 0.0,
+    max_tokens: int | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    trust_remote_code: bool = False,
+) -> Answers:
+    """`prompt` fills the template's one variable. Or it is a mapping, or a JSON object, of its variables.
+
+    For a model that was trained on a server, `task` chooses the wording: by default, that of the first.
+    """
+    if not 0 <= temperature < float("inf") or (max_tokens is not None and max_tokens < 1):
+        raise InputError("--temperature must be 0 or more, and --max-tokens 1 or more.")
+    saved = find_model(model)
+    saved.require_base()
+    row = _row(saved.note, task, prompt)
+    trained_with = saved.note.get("sampling", {}) | ({"max_completion_length": max_tokens} if max_tokens else {})
+    sampling = SamplingConfig().model_copy(update=trained_with)
+    try:
+        options = {"device": device, "init_kwargs": {"trust_remote_code": trust_remote_code}}
+        weights = ModelConfig(**saved.weights.model_dump() | options)
+    except ValidationError:
+        raise InputError("--device must be auto, cpu, mps, cuda or cuda:N.") from None
+
+    warn_once = WarnOnce(log)
+
+    async def answer(settings: ModelConfig, *adapters: Path | None) -> list[str]:
+        answers = []
+        async with open_runtime(ModelSpec.of(settings, sampling)) as runtime:
+            encoder = runtime.spec.encoder
+            prompt_ids = encoder.encode(row.messages, row.tools)
+            request = Request(prompt_ids, encoder.serving(temperature), "asked", derive_seed(seed))
+            for adapter in adapters:
+                await runtime.sampler.update(request.slot, await runtime.read_adapter(adapter))
+                turn = await runtime.sampler.sample(request)
+                answers.append(encoder.renderer.answer(turn.prompt_ids, turn.sampled_ids))
+                if turn.stop_reason == "length":
+                    warn_once("An answer was cut off at %d tokens: see --max-tokens.", len(turn.sampled_ids))
+        return answers
+
+    if saved.adapter:
+        return Answers(row.messages, *threads.run(answer(weights, saved.adapter, None)))
+    (trained,), base = threads.run(answer(weights, None)), saved.note.get("base", {})
+    if not base.get("name"):
+        return Answers(row.messages, trained, None)
+    held = {key: base.get(key) for key in ("name", "revision", "quantize")}
+    return Answers(row.messages, trained, *threads.run(answer(weights.model_copy(update=held), None)))
+
+
+def _row(note: Mapping[str, Any], task: str | None, prompt: str | Mapping[str, Any]) -> Row:
+    """The prompt as training would have put it. `note` is the model's `pawl.json`."""
+    variables = (json_object(prompt) or {}) if isinstance(prompt, str) else prompt
+    templating = Templating(note.get("constants", {}), tools=note.get("tools", ()))
+    templates = Templates(*_wording(note, task, "observation" in variables), templating)
+    needed = sorted(templates.variables | ({"prompt"} & templates.columns))
+    if isinstance(prompt, str) and not (variables and all(find_column(variables, name) for name in needed)):
+        if len(needed) > 1:
+            example = json.dumps(dict.fromkeys(needed, "..."))
+            raise InputError(f"This model's prompt has several parts. Give them as JSON: '{example}'")
+        variables = dict.fromkeys(needed, prompt)
+    return templates.apply(variables, "PROMPT")
+
+
+def _wording(note: Mapping[str, Any], name: str | None, has_observation: bool) -> tuple[Any, str | None]:
+    """The templates of the prompt and of the system message."""
+    tasks = {task["name"]: task for task in note.get("tasks", ())}
+    if name is not None and name not in tasks:
+        fix = f"Choose from: {', '.join(tasks)}." if tasks else "It was not trained on a server, so remove --task."
+        raise InputError(f'This model has no task "{name}". {fix}')
+    if not tasks:
+        return note.get("prompt"), note.get("system")
+    if name is None:
+        name, *others = tasks
+        if others:
+            log.info("The task is %s. For %s, add --task.", name, " or ".join(others))
+    prompt, system = tasks[name]["prompt"], tasks[name]["system"]
+    if has_observation and (prompt is None or CODE_IN_A_FILE.fullmatch(prompt)):
+        raise InputError(f'The task "{name}" has no prompt template. Give the text that the model would be shown.')
+    return prompt if has_observation else None, note.get("system") if system is None else system
+
+
+def serve(
+    model: str | Path,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    adapters: str | Path | None = None,
+    revision: str | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    trust_remote_code: bool = False,
+) -> None:
+    """Serve until interrupted. Requests can load the adapters that are inside the folder `adapters`, and no others."""
+    options = {"device": device, "dtype": dtype, "init_kwargs": {"trust_remote_code": trust_remote_code}}
+
+    async def for_ever() -> None:
+        async with serving(model, host, port, adapters, options | ({"revision": revision} if revision else {})) as url:
+            log.info("Serving %s at %s/v1", model, url)
+            await asyncio.Event().wait()
+
+    threads.run(for_ever())
+
+
+@asynccontextmanager
+async def serving(
+    model: str | Path, host: str, port: int, adapters: str | Path | None, options: dict[str, Any]
+) -> AsyncIterator[str]:
+    """Yields the server's address. `options` are settings of the `model` section."""
+    if not (find_spec("starlette") and find_spec("uvicorn")):
+        raise InputError("pawl serve needs two more packages: pip install 'pawl-rl[serve]'")
+    from pawl.server.app import Service, bind, build_app, listening, required_key
+
+    key, folder = required_key(host), None if adapters is None else user_path(adapters).absolute()
+    if folder and folder.is_file():
+        raise InputError("This is a file. Name the folder that will hold the adapters.", str(adapters))
+    with bind(host, port) as bound, threads.ModelThread() as model_thread:
+        saved = find_model(model)
+        settings = _with_options(saved.weights, options)
+        spec = ModelSpec.of(settings, SamplingConfig(max_completion_length=1))
+        policy, renderer = await model_thread(load_policy, spec), spec.renderer
+        context = min(spec.encoder.context, spec.limits(policy.estimate).cache_tokens)
+        catalog = Catalog(
+            policy, model_thread, settings.name if saved.adapter else str(model), settings.name, context, folder
+        )
+        if saved.adapter:
+            await catalog.feature(str(model), saved.adapter)
+        vocabulary = policy.model.config.get_text_config().vocab_size
+        answerer = Generator(builtin_sampler(spec, policy, model_thread, serving=True), renderer, context, vocabulary)
+        service = Service(catalog, Prompts(renderer, settings, context), answerer, renderer.tokenizer)
+        async with listening(build_app(service, key), bound) as url:
+            yield url
+
+
+def _with_options(weights: ModelConfig, options: dict[str, Any]) -> ModelConfig:
+    try:
+        return ModelConfig(**weights.model_dump() | options)
+    except ValidationError as error:
+        choices = {"device": "auto, cpu, mps, cuda or cuda:N", "dtype": "auto, float32, bfloat16 or float16"}
+        option = str(error.errors()[0]["loc"][0])
+        raise InputError(f"--{option} must be {choices.get(option, 'text')}.") from None

@@ -1,0 +1,1 @@
+"""Scoring models on held-out rows, and deciding whether one is better. Only `evaluate.py` needs torch."""

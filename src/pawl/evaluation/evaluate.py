@@ -1,0 +1,310 @@
+"""Scoring models on rows that they were not trained on. `eval`, the gate, `improve` and the watch rows all use this."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+from pawl.config.rewards import Range, RewardConfig
+from pawl.config.schema import Config
+from pawl.data.keys import alike, likenesses
+from pawl.data.records import column_value, has_column, missing_column
+from pawl.errors import InputError
+from pawl.evaluation.guards import Answer
+from pawl.evaluation.verdict import Exchange, PairedScores, TrainingReward
+from pawl.model.lora import Adapter
+from pawl.rewards.scorer import Scorer, applies
+from pawl.rollout import Actor, rollout_row
+from pawl.runtime.model import ModelRuntime
+from pawl.seeds import derive_seed
+from pawl.threads import all_of
+from pawl.types import EnvGroupBuilder, Group, RewardContext, Row, TrainerState
+
+log = logging.getLogger(__name__)
+
+_OPEN_EPISODES = 128
+_LABEL_SLACK = 0.25
+"""A base that gives every row one label is perfect on that label, where any honest model does a little worse."""
+
+
+@dataclass(frozen=True, eq=False)
+class Metric:
+    """A way of scoring, and the rows that it scores."""
+
+    name: str
+    scorer: Scorer
+    range: Range | None
+    rows: Sequence[Row]
+    tolerance: float = 0.0
+
+    @cached_property
+    def prompts(self) -> list[list[Row]]:
+        """The rows by prompt. A repeated prompt is no further evidence, so it counts once."""
+        return [[self.rows[index] for index in group] for group in alike(list(map(likenesses, self.rows)))]
+
+
+@dataclass(frozen=True)
+class EvalModel:
+    runtime: ModelRuntime
+    adapter: Adapter
+    name: str | None = None
+    """For the log."""
+    version: int = 0
+
+
+@dataclass(frozen=True)
+class EvalResult:
+    groups: Mapping[str, Group]
+    """One model's answers, by the key of their row."""
+    scores: Mapping[Metric, Sequence[float | None]]
+    """For each distinct prompt."""
+
+
+async def evaluate(
+    models: Sequence[EvalModel | EvalResult], eval_set: "EvalSet", metrics: Sequence[Metric] | None = None
+) -> list[EvalResult]:
+    """Each model's answers and scores: by default on all metrics, and on the training reward.
+
+    An earlier result stands in for its model, which is sound only if the set `is_repeatable`. A metric that ranks
+    answers holds the last model against the first.
+    """
+    metrics = list(dict.fromkeys(metrics or [*eval_set.metrics, eval_set.training]))
+    alone = [metric for metric in metrics if not metric.scorer.compares]
+    rows = {row.key: row for source in (eval_set.training, *metrics) for row in source.rows}
+    fresh = [model for model in models if isinstance(model, EvalModel)]
+    # One adapter at a time makes for wider batches. Problems that cannot be posed twice go to all models at once.
+    waves = [[model] for model in fresh] if eval_set.is_repeatable or not fresh else [fresh]
+    answered = []
+    for wave in waves:
+        answered += await _answer(wave, eval_set, rows, alone)
+    results = [answered.pop(0) if isinstance(model, EvalModel) else model for model in models]
+
+    for metric in metrics:
+        if metric.scorer.compares and len(results) > 1:
+            before, after = await _rank(metric, results[0], results[-1], eval_set.context)
+            results[0] = replace(results[0], scores={**results[0].scores, metric: before})
+            results[-1] = replace(results[-1], scores={**results[-1].scores, metric: after})
+    return results
+
+
+async def _answer(
+    models: Sequence[EvalModel], eval_set: "EvalSet", rows: Mapping[str, Row], metrics: Sequence[Metric]
+) -> list[EvalResult]:
+    """Each model answers each row once, however many metrics score it."""
+    if all(model.name for model in models):
+        names = " and ".join(str(model.name) for model in models)
+        log.info("Scoring %s on %s held-out rows.", names, f"{len(eval_set.rows):,}")
+    actors = [await eval_set.actor(model, f"evaluated-{index}") for index, model in enumerate(models)]
+    keys = {metric: {row.key for row in metric.rows} for metric in metrics}
+    groups: list[dict[str, Group]] = [{} for _ in actors]
+    scores: dict[tuple[int, Metric, str], float | None] = {}
+    # Conversations hold their cache until they end, so they must not all be begun at once.
+    at_once = len(rows) if actors[0].limits.max_turns == 1 else math.ceil(_OPEN_EPISODES / actors[0].group_size)
+    places = asyncio.Semaphore(at_once)
+
+    async def score(index: int, metric: Metric, key: str) -> None:
+        scores[index, metric, key] = _mean(await _rewards(metric, groups[index][key], eval_set.context))
+
+    async def answer(draw: int, row: Row) -> None:
+        async with places:
+            played = await rollout_row(actors, row, draw)
+        for index, group in enumerate(played):
+            groups[index][row.key] = group
+        scoring = [metric for metric in metrics if row.key in keys[metric]]
+        await all_of(score(index, metric, row.key) for index in range(len(actors)) for metric in scoring)
+
+    def by_prompt(index: int, metric: Metric) -> list[float | None]:
+        return [_mean([scores[index, metric, row.key] for row in forms]) for forms in metric.prompts]
+
+    await all_of(answer(draw, row) for draw, row in enumerate(rows.values()))
+    return [
+        EvalResult(own, {metric: by_prompt(index, metric) for metric in metrics}) for index, own in enumerate(groups)
+    ]
+
+
+async def _rank(
+    metric: Metric, before: EvalResult, after: EvalResult, context: RewardContext
+) -> tuple[list[float | None], list[float | None]]:
+    async def ranked(forms: Sequence[Row]) -> list[list[float | None]]:
+        pairs = []
+        for row in forms:
+            old, new = before.groups[row.key], after.groups[row.key]
+            pairs += [replace(old, episodes=pair) for pair in zip(old.episodes, new.episodes, strict=True)]
+        return await all_of(_rewards(metric, pair, context) for pair in pairs)
+
+    by_prompt = await all_of(ranked(forms) for forms in metric.prompts)
+    old, new = ([_mean([pair[side] for pair in pairs]) for pairs in by_prompt] for side in (0, 1))
+    return old, new
+
+
+async def _rewards(metric: Metric, group: Group, context: RewardContext) -> list[float | None]:
+    """An unscored row costs a model dearly at the gate, so it gets a second try."""
+    for attempt in range(2):
+        scored = await metric.scorer.score(group, replace(context, attempt=attempt))
+        rewards = [episode.reward for episode in scored.episodes]
+        if None not in rewards:
+            break
+    return rewards
+
+
+def _mean(scores: Sequence[float | None]) -> float | None:
+    """Unscored if any is: leaving out the ones that failed could leave out the bad ones."""
+    known = [score for score in scores if score is not None]
+    return fmean(known) if len(known) == len(scores) else None
+
+
+class EvalSet:
+    """Held-out rows and their metrics, and two models' results on them in the forms that the verdict takes."""
+
+    def __init__(
+        self,
+        config: Config,
+        env_builder: EnvGroupBuilder,
+        training: Metric,
+        independent: Sequence[Metric],
+        steps: int,
+        has_types: bool = True,
+    ) -> None:
+        self._config, self._env_builder, self.is_repeatable = config, env_builder, env_builder.is_repeatable
+        self.rows, self.training = training.rows, training
+        self.metrics = list(independent) or [training]
+        self.deciding = self.metrics[0]
+        # A reward that changes over the run scores every model as it would at the end.
+        epochs = config.train.num_train_epochs
+        self.context = RewardContext(TrainerState(steps, steps, epochs, epochs), both_orders=True)
+        types = types_of([forms[0] for forms in self.deciding.prompts], config) if has_types else None
+        self._types = types.names if types else None
+        self._type_slack = _LABEL_SLACK if types and types.are_labels else 0.0
+
+    async def actor(self, model: EvalModel, slot: str) -> Actor:
+        sampler, encoder, config = model.runtime.sampler, model.runtime.spec.encoder, self._config
+        await sampler.update(slot, model.adapter, model.version)
+        params, size = encoder.serving(config.gate.temperature), config.gate.samples_per_prompt
+        seed = derive_seed(config.train.seed, "exam")  # the same for every model, which pairs their draws
+        return Actor(sampler, encoder, self._env_builder, config.env, slot, params, size, seed)
+
+    def by_type(self, scores: Sequence[float | None]) -> dict[str, list[float | None]]:
+        """The deciding metric's scores, by `gate.by` or by task."""
+        by_type: dict[str, list[float | None]] = {}
+        for kind, score in zip(self._types or (), scores, strict=False):
+            by_type.setdefault(kind, []).append(score)
+        return by_type
+
+    def paired(self, before: EvalResult, after: EvalResult) -> list[PairedScores]:
+        first, *others = (self._paired(metric, before, after) for metric in self.metrics)
+        return [replace(first, types=self._types, type_slack=self._type_slack), *others]
+
+    def training_reward(self, before: EvalResult, after: EvalResult) -> TrainingReward | None:
+        """None if the training reward is itself the metric, as nothing independent can then contradict it."""
+        if self.training in self.metrics:
+            return None
+        exchanges = []
+        for old, new in zip(self._held_out(before), self._held_out(after), strict=True):
+            opening = old.episodes[0].opening
+            prompt = opening[-1]["content"] if opening else ""
+            exchanges.append(Exchange(old.row.place, prompt, old.episodes[0].answer, new.episodes[0].answer))
+        return TrainingReward(self._paired(self.training, before, after), exchanges)
+
+    def answers(self, result: EvalResult) -> list[Answer]:
+        """For the guards. With several samples for a prompt, the first stands for them."""
+        columns = [scores for metric, scores in result.scores.items() if self._is_on_held_out_rows(metric)]
+        return [
+            Answer(
+                text=group.episodes[0].answer,
+                tokens=group.episodes[0].sampled_tokens,
+                truncated=group.episodes[0].is_truncated,
+                unscored=any(scores[index] is None for scores in columns),
+                reference=reference_of(group.row, self._config),
+            )
+            for index, group in enumerate(self._held_out(result))
+        ]
+
+    def transcripts(self, before: EvalResult, after: EvalResult) -> Iterator[dict[str, Any]]:
+        """For `answers.jsonl`: both models' first episode on each of the deciding metric's prompts."""
+
+        def side(result: EvalResult, index: int, row: Row) -> dict[str, Any]:
+            episode, score = result.groups[row.key].episodes[0], result.scores[self.deciding][index]
+            return {"messages": episode.messages, "opening": len(episode.opening), "score": score}
+
+        for index, (row, *_) in enumerate(self.deciding.prompts):
+            sides = {"before": side(before, index, row), "after": side(after, index, row)}
+            yield {"place": row.place, "type": self._types and self._types[index], **sides}
+
+    def _held_out(self, result: EvalResult) -> list[Group]:
+        return [result.groups[forms[0].key] for forms in self.training.prompts]
+
+    def _paired(self, metric: Metric, before: EvalResult, after: EvalResult) -> PairedScores:
+        scores, own_rows = (before.scores[metric], after.scores[metric]), not self._is_on_held_out_rows(metric)
+        return PairedScores(metric.name, *scores, metric.range, metric.tolerance, own_rows=own_rows)
+
+    def _is_on_held_out_rows(self, metric: Metric) -> bool:
+        return [row.key for row in metric.rows] == [row.key for row in self.rows]
+
+
+def metrics_for(
+    specs: Sequence[RewardConfig],
+    scorers: Sequence[Scorer],
+    held_out: Sequence[Row],
+    suites: Mapping[str, Sequence[Row]] | None,
+) -> list[Metric]:
+    """`gate.metrics`. Without `suites`, those with their own data are left out: training must not peek at it."""
+    metrics: list[Metric] = []
+    for index, (spec, scorer) in enumerate(zip(specs, scorers, strict=True)):
+        (name,), place = scorer.names, f"gate.metrics.{index}"
+        if any(metric.name == name for metric in metrics):
+            raise InputError(f'Two metrics are named "{name}". Give each its own `name`.', place)
+        offered = (suites or {}).get(spec.data, ()) if spec.data else held_out
+        if rows := [row for row in offered if applies(spec.when, row.values)]:
+            scorer.check(rows)
+            metrics.append(Metric(name, scorer, scorer.range, rows, spec.tolerance or 0.0))
+        elif offered and suites is not None:
+            raise InputError(
+                f"No held-out row has {spec.when}. Widen `when`, or give the metric its own `data`.", place
+            )
+    return metrics
+
+
+MOST_TYPES = 20
+_LONGEST_LABEL = 60
+
+
+@dataclass(frozen=True)
+class Types:
+    names: Sequence[str]
+    """One for each row."""
+    are_labels: bool = False
+    """They are the references, and the user did not ask for them."""
+
+
+def types_of(rows: Sequence[Row], config: Config) -> Types | None:
+    """`gate.by`, so that a gain on one type of row cannot hide the loss of another.
+
+    By default the columns that route the rewards, or else the task, or else a reference with few values.
+    """
+    if (by := config.gate.by) == "none":
+        return None
+    if by is not None:
+        for row in rows:
+            if not has_column(row.values, by):
+                raise missing_column("gate.by", by, row.values, row.place)
+        return Types([str(column_value(row.values, by)) for row in rows])
+    routing = dict.fromkeys(column for spec in (*config.rewards, *config.gate.metrics) for column in spec.when)
+    routes = [", ".join(str(column_value(row.values, column)) for column in routing) for row in rows]
+    if 1 < len(set(routes)) <= MOST_TYPES:
+        return Types(routes)
+    if len(set(tasks := [str(row.task) for row in rows])) > 1:
+        return Types(tasks)
+    labels = [" ".join((reference_of(row, config) or "").casefold().split()) for row in rows]
+    is_few = 1 < len(set(labels)) <= min(MOST_TYPES, len(rows) // 4)
+    return Types(labels, are_labels=True) if is_few and all(0 < len(x) <= _LONGEST_LABEL for x in labels) else None
+
+
+def reference_of(row: Row, config: Config) -> str | None:
+    """A function does not say which column it compares with, so the usual names are tried last."""
+    declared = (getattr(spec, "reference_column", None) for spec in (*config.gate.metrics, *config.rewards))
+    values = (column_value(row.values, column) for column in (*filter(None, declared), "answer", "label"))
+    return next((str(value) for value in values if value is not None), None)

@@ -1,1 +1,0 @@
-"""One module for each command, and the parts that they share. Only this package knows all the others."""

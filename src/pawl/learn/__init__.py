@@ -1,1 +1,0 @@
-"""From tokens and advantages to a better adapter."""

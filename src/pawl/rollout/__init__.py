@@ -1,1 +1,0 @@
-"""Playing episodes, and deciding which to play next."""

@@ -1,0 +1,1 @@
+"""From episodes to a better adapter. Start with `loop.py`."""

@@ -1,0 +1,165 @@
+"""When to end a run early: it has nothing to learn from, or the watch rows show that it has collapsed."""
+
+import logging
+import math
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pawl.config.rewards import FunctionReward, JudgeReward
+from pawl.config.schema import Config, GuardsConfig
+from pawl.errors import RunError
+from pawl.evaluation.evaluate import EvalModel, EvalResult, EvalSet, evaluate
+from pawl.evaluation.guards import Answers, fault_guard
+from pawl.evaluation.stats import compare
+from pawl.evaluation.verdict import PairedScores
+from pawl.model.lora import Adapter
+from pawl.rewards.scorer import Scorer
+from pawl.runs.checkpoint import TrainState
+from pawl.runs.logs import mean
+from pawl.text import number
+from pawl.training.checkpointer import Checkpointer
+
+log = logging.getLogger(__name__)
+
+
+_STEPS_JUDGED = 3
+
+
+class EarlyStopping:
+    """Notices that a run is not learning, before it has burnt hours."""
+
+    def __init__(self, config: Config, scorer: Scorer, total_steps: int) -> None:
+        self._config, self._settings, self._range, self._total_steps = config, config.train, scorer.range, total_steps
+        self._recent: deque[Mapping[str, Any]] = deque(maxlen=_STEPS_JUDGED)
+        self._silent = {one.name for one in scorer.rewards if not one.spec.when and one.spec.use != "env"}
+
+    def reason_to_finish(self, metrics: Mapping[str, Any], state: TrainState) -> str | None:
+        """After each step. Lasting ties end a run well if they come from success, and as a failure otherwise."""
+        self._warn_early(metrics, state)
+        self._require_enough_scores(metrics, state)
+        if not 0 < self._settings.max_tied_steps <= state.idle_steps:
+            return None
+        if metrics["tied_groups"] == metrics["groups"]:
+            reward, bounds = metrics["reward"], self._range
+            has_risen = state.idle_steps < state.step and reward > (state.first_reward or 0)
+            if has_risen or state.is_later_round or (bounds and math.isclose(reward, bounds[1])):
+                return f"Every group has tied for {state.idle_steps} steps, at a reward of {reward:.3f}."
+        raise RunError(
+            f"The last {state.idle_steps} steps had nothing to learn from. {_why_idle(metrics, self._config)}"
+        )
+
+    def require_a_score(self, state: TrainState) -> None:
+        if state.has_nothing_to_lose:
+            raise RunError(_why_unscored(self._config))
+
+    def _require_enough_scores(self, metrics: Mapping[str, Any], state: TrainState) -> None:
+        self._recent.append(metrics)
+        unscored, episodes = (sum(step[key] for step in self._recent) for key in ("unscored", "episodes"))
+        if len(self._recent) == _STEPS_JUDGED and unscored > self._settings.max_unscored * episodes:
+            self.require_a_score(state)
+            raise RunError(
+                f"{unscored} of the last {episodes} episodes could not be scored, and train.max_unscored is "
+                f"{self._settings.max_unscored}. Their notes in rollouts.jsonl say why."
+            )
+
+    def _warn_early(self, metrics: Mapping[str, Any], state: TrainState) -> None:
+        self._silent = {name for name in self._silent if f"reward/{name}" not in metrics}
+        if state.step == min(_STEPS_JUDGED, self._total_steps):
+            for name in sorted(self._silent):
+                log.warning('reward "%s" has returned None for every answer so far, so it has had no effect.', name)
+            if state.idle_steps == state.step and not state.has_nothing_to_lose:
+                log.warning("No step so far has had anything to learn from. %s", _why_idle(metrics, self._config))
+
+
+def _why_unscored(config: Config) -> str:
+    advice = ["No answer was scored. The warnings above, and the notes in rollouts.jsonl, say why."]
+    if any(isinstance(spec, JudgeReward) and spec.mode != "probability" for spec in config.rewards):
+        advice.append("For a judge that is too small to keep to the format, set mode: probability.")
+    if any(isinstance(spec, FunctionReward) for spec in config.rewards):
+        advice.append(
+            "If a function raised, timed out or returned None, fix it or set its on_error. "
+            "Completions are strings if the prompt is text, and message lists if it is messages."
+        )
+    return " ".join(advice)
+
+
+def _why_idle(metrics: Mapping[str, Any], config: Config) -> str:
+    if metrics["grad_norm"] is None:
+        return "The gradient is not finite. Try model.dtype: float32, or a lower train.learning_rate."
+    if metrics["reward"] is None:
+        return _why_unscored(config)
+    if metrics["tied_groups"] < metrics["groups"] and metrics["truncated_completions"]:
+        return "The answers that differ are all truncated and masked. Raise sampling.max_completion_length."
+    return (
+        f"Within each group every answer earned the same (mean reward {number(metrics['reward'])}), and GRPO learns "
+        "from the differences. Read some answers in rollouts.jsonl. Then try examples in the prompt, partial credit, "
+        "easier or harder rows, or a higher sampling.temperature, num_generations or max_completion_length."
+    )
+
+
+class Validation:
+    """Scores on the watch rows during training. These rows never take part in the gate."""
+
+    def __init__(self, eval_set: EvalSet, run: Checkpointer, start: Adapter) -> None:
+        self._eval_set, self._run = eval_set, run
+        self._start: EvalModel | EvalResult = EvalModel(run.runtime, start)
+
+    async def run_if_due(self) -> None:
+        """It stops the run on a collapse."""
+        run, step, every = self._run, self._run.state.step, self._run.config.run.eval_steps
+        if not (every and self._eval_set.rows) or step % every or run.state.watched_step == step:
+            return
+        collapse = await self._score(step)
+        run.update(watched_step=step)
+        if collapse and run.config.run.stop_on_collapse:
+            run.update(stopped=f"The policy has collapsed. {collapse}", collapsed=True)
+
+    async def _score(self, step: int) -> str | None:
+        """Returns how the policy has collapsed since the start, if it has."""
+        eval_set, run = self._eval_set, self._run
+        models = [self._start, EvalModel(run.runtime, run.learner.adapter, version=step)]
+        if step == 0:
+            (start,) = await evaluate([self._start], eval_set)
+            models = [start, start]
+        first, now = await evaluate(models, eval_set)
+        if eval_set.is_repeatable:
+            self._start = first
+
+        means = {metric: mean(scores) for metric, scores in now.scores.items()}
+        named = {metric.name: means[metric] for metric in eval_set.metrics}
+        run.log("watch", [{"step": step, "reward": means[eval_set.training], "metrics": named}])
+        parts = []
+        for metric, value in means.items():
+            earlier = f" (from {number(mean(first.scores[metric]))})" if step else ""
+            parts.append(f"{metric.name} {number(value)}{earlier}")
+        run.held_out = f"{', '.join(parts)} at step {step}"
+        log.info("watch: %s, on %d rows", run.held_out, len(eval_set.rows))
+        answers = eval_set.answers(first), eval_set.answers(now)
+        return collapsed(eval_set.paired(first, now), *answers, run.config.gate.guards)
+
+
+ALPHA = 0.001
+"""The watch rows are looked at many times, so only a large and certain fall counts."""
+SCORE_FALL = 0.1
+"""As a share of the metric's range."""
+FAULT_RISE = 0.5
+# Not length or sameness, which healthy runs pass through; nor unscored rows, which may be the judge's fault.
+FATAL_FAULTS = ("empty", "repetitive", "truncated")
+
+
+def collapsed(metrics: Sequence[PairedScores], before: Answers, after: Answers, config: GuardsConfig) -> str | None:
+    """Why the run should stop, if it should. `before`, here and in the metrics, is step 0; `after` is now."""
+    for metric in metrics:
+        pairs = metric.pairs()
+        result = compare(pairs, ALPHA)
+        if result.high < -max(metric.tolerance, SCORE_FALL * pairs.width):
+            return f"{metric.name} on the watch rows fell from {result.before:.3f} to {result.after:.3f}."
+    for name in FATAL_FAULTS if before else ():
+        if (limit := getattr(config, name)) is not None:
+            guard = fault_guard(name, before, after, max(limit, FAULT_RISE), ALPHA)
+            if not guard.passed:
+                return (
+                    f"The share of {name} answers on the watch rows rose from {guard.before:.0%} to {guard.after:.0%}."
+                )
+    return None

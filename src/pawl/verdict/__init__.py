@@ -1,1 +1,0 @@
-"""Scores in, verdict out. Nothing here reads a file or runs a model."""

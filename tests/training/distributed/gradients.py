@@ -1,0 +1,58 @@
+"""Run on two ranks. Prints, for each case, how far two ranks' gradient is from that of one."""
+
+import json
+import sys
+
+import torch
+
+from pawl import threads
+from pawl.commands.setup import on_first_rank
+from pawl.config.load import load_config
+from pawl.model.lora import BASE, tensors
+from pawl.runtime.model import open_runtime
+from pawl.runtime.spec import ModelSpec
+from pawl.training.step import Learner
+from tests import tiny
+from tests.training.test_step import batch
+
+EVERYTHING = ["train.beta=0.1", "train.num_iterations=2", "train.gradient_checkpointing=true", "train.loss_type=grpo"]
+CASES = {
+    "plain": ([], slice(None)),
+    "uneven packs": (["train.token_budget=40", *EVERYTHING], slice(None)),
+    "one rank idle": (EVERYTHING, slice(1)),
+    "imitation": (["train.token_budget=40"], slice(None)),
+}
+
+
+def gradients(runtime, case, examples=None):
+    overrides, part = CASES[case]
+    config = load_config({"model": {"name": "tiny"}, "train": {"max_grad_norm": 0}}, overrides)
+    learner, seen = (
+        Learner(runtime.policy, tiny.adapter(runtime.spec.meta_model), BASE, config, None, runtime.backprop),
+        [],
+    )
+    learner.optimizer._adamw.register_step_pre_hook(
+        lambda *_: seen.extend(tensor.grad.flatten() for tensor in tensors(learner.adapter))
+    )
+    examples = examples or batch(learner)[part]
+    report = (learner.imitate if case == "imitation" else learner.step)(examples, 1e-5)
+    return examples, torch.cat(seen), report.loss
+
+
+async def compare(workers, folder, is_sharded):
+    config = load_config({"model": {"name": folder, "device": "cpu", "dtype": "float32"}})
+    spec = ModelSpec.of(config.model, config.sampling)
+    async with open_runtime(spec) as one, open_runtime(spec, workers=workers, shard_base=is_sharded) as two:
+        share = two.policy.estimate.weights / one.policy.estimate.weights
+        for case in CASES:
+            examples, expected, expected_loss = await one.model_thread(gradients, one, case)
+            _, found, loss = await two.model_thread(gradients, two, case, examples)
+            error = ((found - expected).norm() / expected.norm()).item()
+            result = {"sharded": is_sharded, "case": case, "error": error, "loss": abs(loss - expected_loss)}
+            print(json.dumps(result | {"weights": share}), flush=True)
+
+
+if __name__ == "__main__":
+    for folder in sys.argv[1:]:
+        for is_sharded in (False, True):
+            on_first_rank(lambda workers: threads.run(compare(workers, folder, is_sharded)))  # noqa: B023
