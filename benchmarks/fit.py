@@ -15,7 +15,7 @@ import torch
 from benchmarks.random_model import write_random_model
 from benchmarks.sides import DEVICE
 from benchmarks.tensor_meter import TensorMeter, as_on_a_gpu
-from pawl.config.schema import Config, ModelConfig
+from pawl.config.schema import Config, ModelConfig, SftConfig
 from pawl.model import loading
 from pawl.model.lora import BASE, copy_adapter, fresh_adapter, linear_layers, tensors
 from pawl.model.memory import MemoryEstimate
@@ -60,7 +60,7 @@ def train(policy: Policy, learner: Learner, job: Job) -> None:
     lengths = [job.episode_tokens - PROMPT_TOKENS]
     while (left := budget - PROMPT_TOKENS - sum(lengths)) > 1:
         lengths.append(min(left, lengths[0]))
-    learner.imitate([Example((Turn(prompt, prose(n), (0.0,) * n, 0, "length"),), (1.0,)) for n in lengths], 1e-5)
+    learner.step([Example((Turn(prompt, prose(n), (0.0,) * n, 0, "length"),), (1.0,)) for n in lengths], 1e-5)
 
 
 def peaks(settings: ModelConfig, job: Job, estimate: MemoryEstimate) -> list[int]:
@@ -81,7 +81,9 @@ def peaks(settings: ModelConfig, job: Job, estimate: MemoryEstimate) -> list[int
             torch.cuda.reset_peak_memory_stats()
             return peak
 
-        learner = Learner(policy, fresh_adapter(linear_layers(model), 16, 32, 0), BASE, Config(model=settings))
+        learner = Learner(
+            policy, fresh_adapter(linear_layers(model), 16, 32, 0), BASE, Config(model=settings), SftConfig(data="-")
+        )
         for tensor in tensors(learner.adapter):  # as after a first step
             tensor.grad = torch.zeros_like(tensor)
         learner.optimizer.step(0.0)

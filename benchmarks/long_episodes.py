@@ -51,9 +51,10 @@ def sample(policy: Policy, adapter, tokens: int) -> int:
 
 def train(policy: Policy, adapter, tokens: int) -> int:
     """One step on one episode, without gradient checkpointing. Nothing is cached."""
-    learner = Learner(policy, adapter, BASE, Config(model={"name": "-"}, train={"gradient_checkpointing": False}))
+    config = Config(model={"name": "-"}, train={"gradient_checkpointing": False}, sft={"data": "-"})
+    learner = Learner(policy, adapter, BASE, config, config.sft)
     turn = Turn(prose(10), prose(tokens - 10), (0.0,) * (tokens - 10), 0, "length")
-    learner.imitate([Example((turn,), (1.0,))], 1e-5)
+    learner.step([Example((turn,), (1.0,))], 1e-5)
     return 0
 
 

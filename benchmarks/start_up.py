@@ -15,7 +15,7 @@ _COMMAND = "from pawl.cli.main import main; main()"
 _UNTIL_THE_FIRST_STEP = f"""
 import os, sys
 def leave(frame, event, _):
-    if event == "call" and frame.f_code.co_qualname == "Trainer.step":
+    if event == "call" and frame.f_code.co_qualname == "Grpo.next_batch":
         os._exit(0)
 def watch_the_loop(*_):
     sys.setprofile(leave if threading.current_thread().name == "pawl-loop" else None)

@@ -12,7 +12,7 @@ from pawl.envs.single import RowEnvBuilder
 from pawl.model import hardware
 from pawl.model.lora import BASE, fresh_adapter, linear_layers
 from pawl.model.policy import PASSAGES
-from pawl.rollout import Rollouts
+from pawl.rollout import Actor, rollout_row
 from pawl.runtime.model import ModelRuntime, open_runtime
 from pawl.runtime.spec import ModelSpec
 from pawl.training.packing import Example
@@ -63,10 +63,10 @@ class Bench:
     async def play(self) -> list[tuple[Turn, ...]]:
         sampler, encoder = self._runtime.sampler, self._runtime.spec.encoder
         limits = EpisodeLimits(use="prose", max_turns=TURNS)
-        rollouts = Rollouts(
-            sampler, encoder, RowEnvBuilder(Prose), limits, "policy", encoder.decoding, GROUP_SIZE, seed=0
+        actor = Actor(sampler, encoder, RowEnvBuilder(Prose), limits, "policy", encoder.params, GROUP_SIZE, seed=0)
+        (group,) = await rollout_row(
+            [actor], Row({}, "benchmark", ({"role": "user", "content": PASSAGES[0]},), True), draw=0
         )
-        group = await rollouts.play(Row({}, "benchmark", ({"role": "user", "content": PASSAGES[0]},), True), draw=0)
         return [episode.turns for episode in group.episodes]
 
     async def sample(self, batches: Sequence[Sequence[Tokens]], tokens: int) -> list[list[Turn]]:

@@ -1,10 +1,10 @@
-"""Episodes without a model: a sampler that reads from a script, behind the real renderer and player."""
+"""Episodes without a model: a sampler that reads from a script, behind the real renderer and rollout."""
 
 import asyncio
 
 from pawl.config.schema import ModelConfig, SamplingConfig
 from pawl.model.renderer import Renderer
-from pawl.rollout import PromptEncoder, Rollouts
+from pawl.rollout import Actor, PromptEncoder, rollout_row
 from pawl.types import Row, Turn
 from tests import tiny
 
@@ -25,7 +25,7 @@ def encoder(template=tiny.CHAT_TEMPLATE, max_total_tokens=None, **sampling):
     return PromptEncoder(renderer, SamplingConfig(**sampling), None, max_total_tokens)
 
 
-class Actor:
+class ScriptedSampler:
     """Says `lines` in order in each episode, and then repeats the last."""
 
     def __init__(self, tokenizer, lines):
@@ -46,10 +46,10 @@ class Actor:
 def play(env_builder, limits, lines, problem=None, size=1, **settings):
     """The episodes of one group."""
     prompts = encoder(max_total_tokens=limits.max_total_tokens, **settings)
-    actor = Actor(prompts.renderer.tokenizer, lines)
-    rollouts = Rollouts(actor, prompts, env_builder, limits, "policy", prompts.params, size, seed=0)
-    group = asyncio.run(rollouts.play(problem or row(), 0))
-    assert not actor.open
+    sampler = ScriptedSampler(prompts.renderer.tokenizer, lines)
+    actor = Actor(sampler, prompts, env_builder, limits, "policy", prompts.params, size, seed=0)
+    (group,) = asyncio.run(rollout_row([actor], problem or row(), 0))
+    assert not sampler.open
     return group.episodes
 
 

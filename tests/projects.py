@@ -62,7 +62,8 @@ def outcome(run_dir):
     weights = load_file(run_dir / "adapter" / "adapter_model.safetensors")
     logs = {
         path.name: [
-            {k: v for k, v in line.items() if not k.endswith(("_seconds", "_gb", "_idle"))} for line in lines(path)
+            {k: v for k, v in line.items() if not k.endswith(("_seconds", "_second", "_gb", "_idle"))}
+            for line in lines(path)
         ]
         for path in run_dir.glob("*.jsonl")
         if path.name != "answers.jsonl"

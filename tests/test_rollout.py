@@ -15,7 +15,7 @@ from pawl.errors import RunError
 from pawl.model.lora import BASE
 from pawl.model.policy import Policy
 from pawl.model.renderer import Renderer
-from pawl.rollout import PromptEncoder, Rollouts
+from pawl.rollout import Actor, PromptEncoder, rollout_row
 from pawl.sampling.engine import BuiltinSampler
 from pawl.sampling.scheduler import Limits
 from pawl.threads import ModelThread
@@ -131,10 +131,8 @@ def played(policy, prompts, adapter=BASE, engine=ROOMY, turns=3):
         with ModelThread() as model_thread:
             sampler = BuiltinSampler(policy, model_thread, engine, prompts.renderer.decode)
             await sampler.update("policy", adapter)
-            rollouts = Rollouts(
-                sampler, prompts, env_builder(pause=0.002), limits(max_turns=turns), "policy", params, 3, 0
-            )
-            group = await rollouts.play(row(), 0)
+            actor = Actor(sampler, prompts, env_builder(pause=0.002), limits(max_turns=turns), "policy", params, 3, 0)
+            (group,) = await rollout_row([actor], row(), 0)
             await asyncio.sleep(0)
             assert not policy.free_caches()
             return [episode.turns for episode in group.episodes]
@@ -195,7 +193,7 @@ def test_the_history_runs_once_in_sampling_and_once_in_training(architecture):
     learner = Learner(policy, adapter, BASE, Config(model={"name": "tiny"}))
     report = learner.step([Example(turns, (1.0,) * 8) for turns in episodes], 1e-3)
     assert seen == [distinct]
-    assert report.logprob_gap < 1e-4
+    assert report.metrics["logprob_gap"] < 1e-4
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,10 @@
 """Tiny random-weight models of real architectures, and a tokenizer to go with them."""
 
+from contextlib import contextmanager
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from pawl.model.lora import Lora, fresh_adapter, linear_layers
@@ -123,3 +126,16 @@ def own_logprobs(reference, turns, temperature=1.0):
         logits = reference(input_ids=tokens, use_cache=False).logits[0, len(one.prompt_ids) - 1 : -1].float()
         parts.append((logits / temperature).log_softmax(-1).gather(1, tokens[0, len(one.prompt_ids) :, None])[:, 0])
     return torch.cat(parts)
+
+
+@contextmanager
+def gradients():
+    """Yields a list, which gets the whole gradient of each optimiser step, flat and after clipping."""
+    seen = []
+
+    def note(optimizer, *_):
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        seen.append(torch.cat([parameter.grad.flatten() for parameter in parameters]))
+
+    with register_optimizer_step_pre_hook(note):
+        yield seen

@@ -7,15 +7,16 @@ import pytest
 from typer.testing import CliRunner
 
 import pawl
-from pawl import threads
 from pawl.cli.main import app
 from pawl.commands.audit import quick_audit
 from pawl.commands.setup import open_job
-from pawl.types import BASE_SLOT, RewardContext
+from pawl.evaluation.evaluate import EvalModel
+from pawl.model.lora import BASE
+from pawl.types import RewardContext
 from tests import tiny
-from tests.rewards.llm.servers import serving
 from tests.envs.remote.hosts import Flat, flat_server
 from tests.projects import GATE_OFF
+from tests.rewards.llm.servers import serving
 from tests.rewards.scoring import group
 
 EXACT = {"use": "exact_match", "column": "kind"}
@@ -199,14 +200,14 @@ def test_pairs_are_shown_in_all_and_by_type(project):
 
 def quickly(project, rewards, *overrides, then=None):
     async def work(job):
-        async with job.staged() as runtime:
-            found = await quick_audit(job, runtime, BASE_SLOT)
+        async with job.load_model(4) as runtime:
+            found = await quick_audit(job, EvalModel(runtime, BASE))
             if then:
                 await job.scorer.score(then, RewardContext())
             return found
 
     with open_job(project, ["train.audit=true", *overrides], rewards, None, None, None) as job:
-        return threads.run(work(job))
+        return job.loop.run(work(job))
 
 
 def test_the_quick_audit_warns_of_a_fault_in_fewer_calls_than_a_step(project, caplog):

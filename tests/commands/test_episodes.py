@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 import pawl
 from pawl.errors import RunError
 from tests import tiny
-from tests.rewards.llm.servers import serving
 from tests.playing import FORGETFUL
 from tests.projects import GATE_OFF, lines
+from tests.rewards.llm.servers import serving
 from tests.serving import served, through
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -4,8 +4,7 @@ from collections import Counter
 import pytest
 
 import pawl
-from pawl.commands.evaluate import contestant
-from pawl.commands.setup import open_job
+from pawl.commands.setup import open_job, resolve_model
 from tests import tiny
 from tests.projects import GATE_OFF, lines, manifest
 
@@ -63,7 +62,7 @@ def test_a_full_model_can_be_on_either_side(project, base, trained):
 def test_trust_in_a_model_s_code_does_not_extend_to_a_base_that_only_an_adapter_names(project, trained, tmp_path):
     overrides = [f"model.name={tiny.save(tmp_path / 'trusted')}", "model.init_kwargs.trust_remote_code=true"]
     with open_job(project, overrides, None, None, None, None) as job:
-        bases = [contestant(job, name)[0] for name in (trained.adapter, trained.model)]
+        bases = [resolve_model(job, name)[0] for name in (trained.adapter, trained.model)]
     assert [base.settings.init_kwargs["trust_remote_code"] for base in bases] == [False, True]
 
 

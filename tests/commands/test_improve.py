@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 import pawl
-from pawl.commands.evaluate import run_gate
+from pawl.commands.evaluate import gate_verdict
 from pawl.config.load import load_config
 from tests.projects import lines, manifest, outcome, write_project
 
@@ -18,10 +18,10 @@ SHORT = ("train.max_steps=2", "run.save_steps=1")
 def script_verdicts(monkeypatch, *verdicts):
     script = iter(verdicts)
 
-    async def scripted(*arguments):
-        return replace(await run_gate(*arguments), verdict=next(script, "promoted"))
+    def scripted(*arguments):
+        return replace(gate_verdict(*arguments), verdict=next(script, "promoted"))
 
-    monkeypatch.setattr("pawl.commands.train.run_gate", scripted)
+    monkeypatch.setattr("pawl.commands.improve.gate_verdict", scripted)
 
 
 def weights(folder):

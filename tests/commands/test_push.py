@@ -191,11 +191,11 @@ def test_a_push_removes_an_earlier_model_s_files_and_no_others(hub, run):
 
 
 @pytest.mark.parametrize(("stage", "merged"), [("create", True), ("/blob", False), ("/commit/", True)])
-def test_a_failed_push_loses_nothing_and_its_advice_pushes_again(hub, run, runtime, merged):
+def test_a_failed_push_loses_nothing_and_its_advice_pushes_again(hub, run, stage, merged):
     if not merged:
         shutil.rmtree(run.model)
     before = {file: file.read_bytes() for file in run.path.rglob("*") if file.is_file()}
-    hub.refuses = runtime
+    hub.refuses = stage
     with pytest.raises(pawl.RunError, match="Out of storage") as failure:
         push_run(config(run))
     assert before == {file: file.read_bytes() for file in run.path.rglob("*") if file.is_file()}

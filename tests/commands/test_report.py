@@ -138,7 +138,7 @@ def test_a_warm_start_and_a_judge_s_calls_are_accounted_for(tmp_path):
     write_run(tmp_path, 4, **{"calls/judge": 300})
     write_lines(tmp_path / "sft" / "metrics.jsonl", [{"step": n, "loss": 1 / n, "step_seconds": 2} for n in (1, 2)])
     assert curves(pawl.report(tmp_path).path, "Warm start")[0]["y"] == [1, 0.5]
-    costs = page.summary.costs(read_run(tmp_path))
+    costs = page.costs(read_run(tmp_path))
     assert costs.seconds == {"Warm start": 4, "Sampling and scoring": 8, "Training": 4}
     assert costs.totals["Calls: judge"] == "1,200"
 

@@ -10,7 +10,7 @@ import torch
 import pawl
 from pawl.runs.checkpoint import TrainState, newest_checkpoint, save_checkpoint
 from pawl.runs.folder import RunFolder
-from pawl.training.step import LocalBackprop
+from pawl.training.step import Learner, LocalBackprop
 from tests.processes import forked
 from tests.projects import GATE_OFF, REWARDS, manifest, outcome
 
@@ -109,14 +109,18 @@ def test_a_reward_s_bug_leaves_a_checkpoint_to_go_on_from(project):
 def test_running_out_of_memory_saves_the_last_whole_step_and_never_half_of_one(
     project, monkeypatch, failing_pass, saved
 ):
-    backward, passes, settings = LocalBackprop.run, itertools.count(), (*GATE_OFF, "train.num_iterations=2")
+    backward, passes, settings = (
+        LocalBackprop.forward_backward,
+        itertools.count(),
+        (*GATE_OFF, "train.num_iterations=2"),
+    )
 
     def until_full(self, *arguments):
         if next(passes) == failing_pass:
             raise torch.OutOfMemoryError
         return backward(self, *arguments)
 
-    monkeypatch.setattr(LocalBackprop, "run", until_full)
+    monkeypatch.setattr(LocalBackprop, "forward_backward", until_full)
     with pytest.raises(pawl.RunError, match=r"train\.token_budget"):
         pawl.train(project, *settings)
     assert checkpoints(project.parent / "runs" / "config") == saved
@@ -149,10 +153,10 @@ def test_a_finished_run_with_no_checkpoint_is_not_trained_over(project):
 
 def test_a_run_stopped_at_the_gate_needs_no_checkpoint_to_finish(project, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("pawl.commands.train.run_gate", lambda *_: 1 / 0)
+        patch.setattr("pawl.commands.train.gate_verdict", lambda *_: 1 / 0)
         pawl.train(project, "run.save_steps=0")
     expected = outcome(project.parent / "runs" / "config")
-    monkeypatch.setattr("pawl.training.grpo.Trainer.step", None)
+    monkeypatch.setattr(Learner, "step", None)
     resumed = pawl.train(project, "run.save_steps=0", resume=True)
     assert resumed.model and outcome(resumed.run_dir) == expected
 

@@ -7,6 +7,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pawl
+from pawl.training.sft import Sft
 from pawl.training.step import Learner, StepReport
 from tests.projects import GATE_OFF, lines, manifest, outcome
 
@@ -66,7 +67,7 @@ def test_grpo_starts_from_the_warm_start_which_is_also_the_kl_reference_and_the_
 def test_train_and_improve_take_up_a_warm_start_that_is_done_and_refuse_one_that_differs(warm, monkeypatch):
     for name in ("config", "rounds"):
         pawl.sft(warm, f"run.name={name}")
-    monkeypatch.setattr(Learner, "imitate", None)
+    monkeypatch.setattr(Sft, "next_batch", None)
     with pytest.raises(pawl.InputError, match="--resume"):
         pawl.sft(warm)
     with pytest.raises(pawl.InputError, match=r"sft\.max_steps was 6 and is now 7"):
@@ -80,9 +81,9 @@ def test_train_and_improve_take_up_a_warm_start_that_is_done_and_refuse_one_that
 
 
 def test_an_interrupted_warm_start_resumes_exactly(warm, monkeypatch):
-    imitate, calls = Learner.imitate, iter([True] * 4)
+    step, calls = Learner.step, iter([True] * 4)
     with monkeypatch.context() as patch, pytest.raises(pawl.RunError, match="out of memory"):
-        patch.setattr(Learner, "imitate", lambda *given: imitate(*given) if next(calls, False) else _run_out())
+        patch.setattr(Learner, "step", lambda *given: step(*given) if next(calls, False) else _run_out())
         pawl.sft(warm)
     assert (warm.parent / "runs/config/sft/checkpoints/step-000004").is_dir()
     assert "The run stopped after 4 steps" in (warm.parent / "runs/config/sft/report.html").read_text()
@@ -90,10 +91,8 @@ def test_an_interrupted_warm_start_resumes_exactly(warm, monkeypatch):
 
 
 def test_a_gradient_that_stays_infinite_stops_a_resumed_warm_start_too(warm, monkeypatch):
-    imitate, calls = Learner.imitate, iter([True])
-    monkeypatch.setattr(
-        Learner, "imitate", lambda *given: imitate(*given) if next(calls, False) else StepReport(0, None)
-    )
+    step, calls = Learner.step, iter([True])
+    monkeypatch.setattr(Learner, "step", lambda *given: step(*given) if next(calls, False) else StepReport(0, None))
     for command, steps in ((pawl.train, 21), (pawl.sft, 22)):
         with pytest.raises(pawl.RunError, match="not finite"):
             command(warm, "sft.max_steps=30", resume=True)

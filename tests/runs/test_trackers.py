@@ -1,23 +1,21 @@
 import html
 import json
-import logging
 import os
 import re
 import struct
-import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import pytest
+import wandb
 
 import pawl
 from pawl.config.load import load_config
 from pawl.errors import InputError
 from pawl.runs import trackers
 from pawl.runs.trackers import check_trackers, open_trackers
-from tests.projects import lines
+from tests.projects import GATE_OFF, lines
 
 KEY = "0123456789abcdef" * 2 + "01234567"
 HOSTILE = "![x](pixel.png)\n\n<img src=pixel.png>\r```\n| a | b |\n# title \ud800"
@@ -41,6 +39,7 @@ def offline(tmp_path_factory):
         for name, value in settings.items():
             patch.setenv(f"WANDB_{name}", value)
         yield
+        wandb.teardown()
 
 
 def config_for(*names):
@@ -73,7 +72,6 @@ def resumed(tmp_path_factory, offline):
     """A run that fails after step 3, and is resumed from its checkpoint at step 2."""
     folder, config = tmp_path_factory.mktemp("run"), config_for("wandb", "tensorboard")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(trackers, "PATIENCE", 300)
         patch.setenv("WANDB_API_KEY", KEY)
         with pytest.raises(ZeroDivisionError), open_trackers(config, folder) as first:
             first.append("watch", [{"step": 0, "reward": 0.125, "metrics": {"accuracy": 0.25}}])
@@ -182,59 +180,52 @@ def test_tensorboard_shows_completions_as_a_table_of_plain_text(events):
 def test_a_real_run_reaches_both_trackers(project, monkeypatch):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    monkeypatch.setattr(trackers, "PATIENCE", 300)
     result = pawl.train(project, "train.max_steps=2", "run.merge=false", "run.report_to=[wandb, tensorboard]")
     rewards = [line["reward"] for line in lines(result.run_dir / "metrics.jsonl")]
-    wandb = WandbRun(next(result.run_dir.glob("wandb/offline-run-*")))
+    logged = WandbRun(next(result.run_dir.glob("wandb/offline-run-*")))
     events = EventAccumulator(str(result.run_dir / "tensorboard" / "config")).Reload()
-    assert [line["reward"] for line in wandb.values("history", "item") if "reward" in line] == rewards
+    assert [line["reward"] for line in logged.values("history", "item") if "reward" in line] == rewards
     assert [event.value for event in events.Scalars("reward")] == pytest.approx(rewards)
-    assert result.verdict.verdict in [update.get("gate/verdict") for update in wandb.values("summary", "update")]
+    assert result.verdict.verdict in [update.get("gate/verdict") for update in logged.values("summary", "update")]
     assert "completions" in events.Tags()["tensors"]
 
 
-@pytest.mark.parametrize(
-    ("library", "warning"),
-    [
-        ("import os; raise RuntimeError('bad key ' + os.environ['WANDB_API_KEY'])", "(RuntimeError: bad key ***)"),
-        ("import os; os._exit(9)", "exit code 9"),
-        ("import time; time.sleep(600)", "was stopped"),
-    ],
-)
-def test_a_broken_tracker_costs_one_warning_and_leaves_no_process(library, warning, tmp_path, monkeypatch, caplog):
-    (tmp_path / "wandb.py").write_text(library)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("WANDB_API_KEY", KEY)
-    monkeypatch.setattr(trackers, "PATIENCE", 0.2 if "sleep" in library else 300)
-    children = set(psutil.Process().children())
-    with open_trackers(config_for("wandb"), tmp_path / "run") as broken:
-        log_steps(broken, range(1, 1000))  # more than a pipe holds
-    (said,) = (record.getMessage() for record in caplog.records if record.levelno == logging.WARNING)
-    assert warning in said
-    assert KEY not in (tmp_path / "run/wandb/pawl.log").read_text()
-    assert set(psutil.Process().children()) <= children
+def test_a_reward_can_log_to_the_run_s_wandb(project):
+    def logging_reward(completions, **_):
+        wandb.log({"mine": len(completions)})
+        return [len(completion) for completion in completions]
+
+    result = pawl.train(project, "train.max_steps=1", *GATE_OFF, "run.report_to=wandb", rewards=[logging_reward])
+    history = WandbRun(next(result.run_dir.glob("wandb/offline-run-*"))).values("history", "item")
+    assert [line["mine"] for line in history if "mine" in line] == [8] * 4
 
 
-def test_a_tracker_that_falls_behind_misses_steps_and_does_not_fill_the_memory(tmp_path, monkeypatch, caplog):
-    (tmp_path / "wandb.py").write_text("import time; time.sleep(600)")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(trackers, "PATIENCE", 0)
-    monkeypatch.setattr(trackers, "BACKLOG", 10)
-    with open_trackers(config_for("wandb"), tmp_path / "run") as stuck:
-        log_steps(stuck, range(1, 1000))
-        assert "not keeping up" in caplog.text
+def test_a_wandb_run_that_the_caller_began_stays_open(tmp_path):
+    with wandb.init(dir=tmp_path) as own:
+        with open_trackers(config_for("wandb"), tmp_path / "run") as ours:
+            log_steps(ours, [1])
+        assert wandb.run is own
+        own.log({"later": 1})
+    assert len(list(tmp_path.glob("run/wandb/offline-run-*"))) == 1
 
 
-def test_a_tracker_whose_run_was_killed_logs_what_it_was_sent_and_ends(tmp_path):
+@pytest.mark.parametrize("broken", ["wandb.init", "wandb.Run.log"])
+def test_a_broken_tracker_costs_one_warning_without_the_key_and_the_other_goes_on(
+    broken, tmp_path, monkeypatch, caplog
+):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    sent = [["start", {"name": "v8", "step": 0, "config": {}}], ["scalars", {"step": 1, "values": {"reward": 0.5}}]]
-    command = [sys.executable, "-m", "pawl.runs.trackers_process", "tensorboard", tmp_path]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-        process.stdout.close()
-        process.stdin.write("".join(json.dumps(message) + "\n" for message in sent) + '["scalars", {"st')
-    assert process.returncode == 0
-    assert [event.value for event in EventAccumulator(str(tmp_path / "v8")).Reload().Scalars("reward")] == [0.5]
+    def fail(*_, **__):
+        raise RuntimeError(f"bad key {KEY}")
+
+    monkeypatch.setattr(broken, fail)
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    with open_trackers(config_for("wandb", "tensorboard"), tmp_path) as both:
+        log_steps(both, [1, 2])
+    warnings = [record for record in caplog.records if record.name.startswith("pawl") and record.levelname == "WARNING"]
+    (said,) = (record.getMessage() for record in warnings)
+    assert "(RuntimeError: bad key ***)" in said
+    assert len(EventAccumulator(str(tmp_path / "tensorboard/v8")).Reload().Scalars("reward")) == 2
 
 
 def test_a_missing_package_is_bad_input_even_beside_a_folder_of_its_name(tmp_path, monkeypatch):

@@ -27,9 +27,9 @@ COLOCATE = "sampling.engine=vllm-colocate"
 
 @pytest.fixture
 def on_a_card(tmp_path, monkeypatch):
-    """Gives a 4B model's blueprint, with the card as it is once the trainer's weights have loaded."""
+    """Gives a 4B model's spec, with the card as it is once the trainer's weights have loaded."""
 
-    def model_spec_on(gigabytes, *overrides, architecture="qwen3"):
+    def spec_on(gigabytes, *overrides, architecture="qwen3"):
         AutoConfig.for_model(architecture, **SHAPES[architecture]).save_pretrained(tmp_path)
         tiny.tokenizer().save_pretrained(tmp_path)
         config = load_config({"model": {"name": str(tmp_path), "device": "cpu", "dtype": "bfloat16"}}, overrides)
@@ -37,11 +37,11 @@ def on_a_card(tmp_path, monkeypatch):
         spec = replace(ModelSpec.of(config.model, config.sampling), device=card)
         monkeypatch.setattr("pawl.model.hardware.total_memory", lambda _: total)
         free = total - MemoryEstimate.of(spec.meta_model, card, spec.dtype).weights
-        monkeypatch.setattr("pawl.sampling.vllm.colocate.vllm_device", lambda: card)
-        monkeypatch.setattr("pawl.sampling.vllm.colocate.measure_memory", lambda _: Memory(total, free))
+        monkeypatch.setattr("pawl.runtime.vllm.vllm_device", lambda: card)
+        monkeypatch.setattr("pawl.runtime.vllm.measure_memory", lambda _: Memory(total, free))
         return spec
 
-    return model_spec_on
+    return spec_on
 
 
 def share_of(spec, **demand):
@@ -90,7 +90,7 @@ def test_a_hybrid_decodes_no_more_answers_than_its_cache_has_states_for(on_a_car
 
 
 @pytest.mark.parametrize(
-    ("overrides", "exam_rows", "answers"),
+    ("overrides", "eval_rows", "answers"),
     [
         ([], 0, 64),
         (["train.max_staleness=2"], 0, 192),
@@ -100,8 +100,8 @@ def test_a_hybrid_decodes_no_more_answers_than_its_cache_has_states_for(on_a_car
         ([], 400, 256),
     ],
 )
-def test_the_answers_at_once_follow_the_job(overrides, eval_set_rows, answers):
-    assert Demand.of(load_config({"model": {"name": "a/b"}}, overrides), eval_set_rows, []).answers == answers
+def test_the_answers_at_once_follow_the_job(overrides, eval_rows, answers):
+    assert Demand.of(load_config({"model": {"name": "a/b"}}, overrides), eval_rows, []).answers == answers
 
 
 def test_a_run_starts_vllm_with_its_own_sizes(project, monkeypatch):
@@ -109,8 +109,8 @@ def test_a_run_starts_vllm_with_its_own_sizes(project, monkeypatch):
         raise pawl.RunError(f"{options['max_num_seqs']} answers in {options['gpu_memory_utilization']:.2f}")
 
     monkeypatch.setattr("pawl.runtime.vllm.find_spec", lambda _: True)
-    monkeypatch.setattr("pawl.runtime.model.LocalVllm", report)
-    monkeypatch.setattr("pawl.sampling.vllm.colocate.measure_memory", lambda _: Memory(100 * GB, 50 * GB, 10 * GB))
+    monkeypatch.setattr("pawl.runtime.vllm.LocalVllm", report)
+    monkeypatch.setattr("pawl.runtime.vllm.measure_memory", lambda _: Memory(100 * GB, 50 * GB, 10 * GB))
     sizes = ("train.prompts_per_step=100", "sampling.num_generations=3")
     with pytest.raises(pawl.RunError, match=r"300 answers in 0\.12"):
         pawl.train(project, COLOCATE, *GATE_OFF, *sizes)

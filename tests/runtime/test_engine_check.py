@@ -1,3 +1,4 @@
+import asyncio
 import json
 import shlex
 
@@ -27,7 +28,7 @@ def check(project):
         config = load_config(project, overrides)
         spec = ModelSpec.of(config.model, config.sampling, config.env.max_total_tokens)
         try:
-            check_engine(config, spec, project.parent / "runs" / ".adapters", ROWS, rank, training)
+            asyncio.run(check_engine(config, spec, project.parent / "runs" / ".adapters", ROWS, rank, training))
         finally:
             assert not (project.parent / "runs").exists()
 

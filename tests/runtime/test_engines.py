@@ -1,3 +1,4 @@
+import asyncio
 import threading
 
 import httpx
@@ -6,8 +7,8 @@ import pytest
 import pawl
 from pawl.runs.checkpoint import checkpoint_folders
 from tests import tiny
-from tests.rewards.llm.servers import STALL, Response
 from tests.projects import GATE_OFF, lines, write_project
+from tests.rewards.llm.servers import STALL, Response
 from tests.serving import proxied, served, through
 
 SHORT = (*GATE_OFF, "train.max_steps=2", "train.prompts_per_step=1", "train.audit=false")
@@ -61,14 +62,14 @@ def test_on_a_cpu_the_base_is_safe_from_a_server_that_lends_it_an_adapter(url, b
 
 
 def test_a_stalled_server_ends_the_run_with_a_checkpoint_that_resumes(url, project, monkeypatch):
-    stalled = threading.Event()
+    stalled, timeout = threading.Event(), asyncio.timeout
 
     def stall_after_a_step(request):
         """Only then does the time-out become short, so that a slow machine cannot fail the first step."""
         if stalled.is_set():
             return STALL
         if request.path == "/v1/load_lora_adapter" and request.body["lora_name"].endswith("-v1"):
-            monkeypatch.setattr("pawl.endpoint.Endpoint._timeout", property(lambda _: 0.1), raising=False)
+            monkeypatch.setattr(asyncio, "timeout", lambda seconds: timeout(seconds and 0.1))
             stalled.set()
             return Response("Success")
         return None

@@ -11,14 +11,13 @@ from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 import pawl
-from pawl import threads
 from pawl.cli.main import app
 from pawl.commands.setup import open_job
 from pawl.config.section import ChatSettings
 from pawl.types import ChatRequest, ContextTooLong
 from tests import tiny
-from tests.rewards.llm.servers import FaultyProxy, Response, in_turn, refusal, serving
 from tests.projects import GATE_OFF, lines
+from tests.rewards.llm.servers import FaultyProxy, Response, in_turn, refusal, serving
 
 KEY = "sk-never-to-be-written-down"
 SHORT = (*GATE_OFF, "train.max_steps=2", "train.prompts_per_step=2", "sampling.num_generations=4", "train.audit=false")
@@ -159,7 +158,7 @@ def test_a_local_chat_answers_as_transformers_does_without_the_adapter(project, 
     messages = ({"role": "user", "content": "Is it good?"},)
 
     async def replies():
-        async with job.staged() as runtime:
+        async with job.load_model(4) as runtime:
             await runtime.sampler.update("policy", await runtime.read_adapter(trained.adapter))
             with pytest.raises(ContextTooLong, match="its context holds 2,048"):
                 await chat.reply(ChatRequest(({"role": "user", "content": "x" * 2000},), 100))
@@ -169,7 +168,7 @@ def test_a_local_chat_answers_as_transformers_does_without_the_adapter(project, 
 
     with open_job(project, [f"model.adapter={trained.adapter}"], None, None, None, None) as job:
         chat = job.frozen.open_chat("judge", ChatSettings(model=None if is_base else str(folder)))
-        written, likely = threads.run(replies())
+        written, likely = job.loop.run(replies())
 
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), tiny.tokenizer()
     prompt = tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, return_tensors="pt")["input_ids"]

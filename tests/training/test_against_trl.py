@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pawl.advantages import with_advantages
 from pawl.config.load import load_config
@@ -99,8 +100,8 @@ def test_advantages_losses_and_gradients_match_on_and_off_policy(loss_type, beta
         found = torch.cat([tensor.grad.flatten() for tensor in tensors(learner.adapter)])
         assert (found - expected).norm() < 1e-3 * expected.norm()
 
-    learner.optimizer._adamw.register_step_pre_hook(compare)
-    report = learner.step(examples, learning_rate=3e-3)
+    with register_optimizer_step_pre_hook(compare):
+        report = learner.step(examples, learning_rate=3e-3)
     assert len(their_losses) == 2
     assert report.loss == pytest.approx(torch.stack(their_losses).mean().item(), abs=1e-4)
     clipping = "cispo_clip_ratio" if loss_type == "cispo" else "clip_ratio/region_mean"

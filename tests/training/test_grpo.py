@@ -97,14 +97,19 @@ def test_too_many_unscored_episodes_stop_the_run_with_a_checkpoint(project):
 
 
 def test_on_one_device_the_groups_ahead_are_sampled_before_the_trainer_takes_its_turn(project, monkeypatch):
-    step, waiting = Learner.step, []
+    step, sample, under_way, waiting = Learner.step, BuiltinSampler.sample, [], []
+
+    async def counted(self, request):
+        under_way.append(request)
+        turn = await sample(self, request)
+        under_way.remove(request)
+        return turn
 
     def learn(self, *arguments):
-        waiting.append(len(samplers[0]._pending))
+        waiting.append(len(under_way))
         return step(self, *arguments)
 
-    samplers, build = [], BuiltinSampler.__init__
-    monkeypatch.setattr(BuiltinSampler, "__init__", lambda self, *given: samplers.append(self) or build(self, *given))
+    monkeypatch.setattr(BuiltinSampler, "sample", counted)
     monkeypatch.setattr(Learner, "step", learn)
     pawl.train(project, *GATE_OFF, "train.max_staleness=2")
     assert waiting == [0] * 8

@@ -62,7 +62,7 @@ def test_a_batch_with_no_fresh_token_is_checked_against_the_version_that_sampled
     assert example(learner, PROMPT, range(20, 30), 1.0).turns[0].logprobs != pytest.approx(
         honest.turns[0].logprobs, abs=0.1
     )
-    assert learner.step([honest], 1e-2, version=1).logprob_gap < 1e-5
+    assert learner.step([honest], 1e-2, version=1).metrics["logprob_gap"] < 1e-5
     with pytest.raises(RunError, match=r"differ by 0\.3 a token"):
         learner.step([wrong], 1e-2, version=2)
 
@@ -79,7 +79,7 @@ def test_score_centering_leaves_an_advantage_common_to_all_answers_no_gradient()
     norms = {}
     for centering in (False, True):
         learner = learner_for(f"train.score_centering={centering}")
-        logq = next_logits(learner._policy, tiny.adapter(learner._policy.model, seed=1))[0].log_softmax(-1)
+        logq = next_logits(learner.policy, tiny.adapter(learner.policy.model, seed=1))[0].log_softmax(-1)
         examples = [sampled_by(logq, token, logq[token].exp().item(), top=len(logq)) for token in range(len(logq))]
         norms[centering] = learner.step(examples, 1e-3).grad_norm
     assert norms[True] < 1e-3 * norms[False]
@@ -89,7 +89,7 @@ def test_score_centering_leaves_an_advantage_common_to_all_answers_no_gradient()
 def test_score_centering_has_the_gradient_of_its_formula(seed):
     """With seed 0 the sampler is the trainer, and nothing is corrected."""
     learner = learner_for("train.score_centering=true")
-    policy = learner._policy
+    policy = learner.policy
     logq = next_logits(policy, tiny.adapter(policy.model, seed=seed))[0].log_softmax(-1)
     adapter = copy_adapter(learner.adapter, policy.device, torch.float32)
     parameters = [tensor.requires_grad_() for tensor in tensors(adapter)]

@@ -24,8 +24,8 @@ def learner_for(*overrides, policy=None, reference=BASE):
 
 def example(learner, prompt, sampled, advantage, gap=0.0):
     """As a sampler would give it whose log-probabilities are `gap` above the trainer's."""
-    with torch.no_grad(), learner._policy.using(learner.adapter):
-        logprobs = learner._policy.logprobs([tiny.turn(prompt, sampled)], 1.0) + gap
+    with torch.no_grad(), learner.policy.using(learner.adapter):
+        logprobs = learner.policy.logprobs([tiny.turn(prompt, sampled)], 1.0) + gap
     return Example((tiny.turn(prompt, sampled, logprobs.tolist()),), (advantage,))
 
 
@@ -40,11 +40,8 @@ def batch(learner):
 
 def gradients(learner, examples, learning_rate=1e-3):
     """The gradient of each of the step's passes."""
-    seen = []
-    learner.optimizer._adamw.register_step_pre_hook(
-        lambda *_: seen.append(torch.cat([tensor.grad.flatten() for tensor in tensors(learner.adapter)]))
-    )
-    return learner.step(examples, learning_rate), seen
+    with tiny.gradients() as seen:
+        return learner.step(examples, learning_rate), seen
 
 
 def assert_same(first, second, tolerance=1e-4):
@@ -88,7 +85,7 @@ def test_a_batch_with_no_signal_leaves_the_adapter_alone_and_still_measures_the_
     learner = learner_for()
     learner.step(batch(learner), 1e-3)  # so that there is momentum
     before = [tensor.clone() for tensor in tensors(learner.adapter)]
-    assert learner.step([example(learner, [5], [6], 0.0, gap=0.004)], 1e-3).logprob_gap == pytest.approx(
+    assert learner.step([example(learner, [5], [6], 0.0, gap=0.004)], 1e-3).metrics["logprob_gap"] == pytest.approx(
         0.004, abs=1e-5
     )
     assert learner.step([], 1e-3).grad_norm == 0
@@ -97,8 +94,8 @@ def test_a_batch_with_no_signal_leaves_the_adapter_alone_and_still_measures_the_
 
 def test_kl_is_zero_at_the_starting_adapter_and_then_grows():
     learner = learner_for("train.beta=0.1", reference=tiny.adapter(tiny.model()))
-    assert learner.step(batch(learner), 1e-2).kl == pytest.approx(0, abs=1e-7)
-    assert learner.step(batch(learner), 1e-2).kl > 1e-3
+    assert learner.step(batch(learner), 1e-2).metrics["kl"] == pytest.approx(0, abs=1e-7)
+    assert learner.step(batch(learner), 1e-2).metrics["kl"] > 1e-3
 
 
 @pytest.mark.parametrize("setting", ["lora.dropout=0", "lora.dropout=0.5"])
@@ -107,7 +104,7 @@ def test_dropout_leaves_the_ratio_at_one(architecture, setting):
     learner = learner_for(setting, "train.gradient_checkpointing=true", policy=Policy(tiny.model(architecture)))
     report = learner.step([example(learner, range(5, 15), range(20, 30), 1.0)], 1e-3)
     assert report.loss == pytest.approx(-1, abs=1e-5)
-    assert report.logprob_gap < 1e-5
+    assert report.metrics["logprob_gap"] < 1e-5
 
 
 def test_lora_dropout_follows_its_seed():
@@ -169,14 +166,14 @@ def test_sixteen_bit_training_keeps_float32_adapters_and_nearly_the_same_gradien
 def test_a_gradient_that_overflows_is_dropped_and_the_loss_scale_falls():
     learner = learner_for(policy=Policy(tiny.model().half()))
     assert learner.step([example(learner, [5], [6], 1e6)], 1e-3).grad_norm is None
-    assert learner.optimizer._scaler.get_scale() == 2**11
+    assert learner.optimizer.loss_scale() == 2**11
     assert all(map(torch.equal, tensors(tiny.adapter(tiny.model())), tensors(learner.adapter)))
 
 
 def test_the_automatic_budget_grows_so_that_a_long_shared_prompt_runs_once():
     learner, passes = learner_for(), []
     examples = [example(learner, [5] * 700, range(10 + member, 60 + member), member - 3.5) for member in range(8)]
-    learner._policy.decoder.register_forward_pre_hook(lambda *_: passes.append(1))
+    learner.policy.decoder.register_forward_pre_hook(lambda *_: passes.append(1))
     learner.step(examples, 1e-3)
     assert len(passes) == 1
 
@@ -198,7 +195,7 @@ def run_out_of_memory(policy, when):
 def test_running_out_of_memory_shrinks_the_packs_and_changes_no_gradient(from_pass, caplog):
     settings = ("train.token_budget=100", "train.beta=0.1", "train.num_iterations=2")
     roomy, tight = learner_for(*settings), learner_for(*settings)
-    run_out_of_memory(tight._policy, lambda tokens, _: tokens > 40 and tight.optimizer.updates >= from_pass)
+    run_out_of_memory(tight.policy, lambda tokens, _: tokens > 40 and tight.optimizer.updates >= from_pass)
     examples = batch(roomy)
     for found, expected in zip(gradients(tight, examples)[1], gradients(roomy, examples)[1], strict=True):
         assert_same(found, expected, tolerance=1e-2)
@@ -210,7 +207,7 @@ def test_running_out_of_memory_shrinks_the_packs_and_changes_no_gradient(from_pa
 
 def test_one_episode_that_does_not_fit_is_checkpointed_and_if_that_fails_the_run_does():
     learner = learner_for()
-    run_out_of_memory(learner._policy, lambda tokens, is_checkpointed: tokens > 20 or not is_checkpointed)
+    run_out_of_memory(learner.policy, lambda tokens, is_checkpointed: tokens > 20 or not is_checkpointed)
     assert learner.step([example(learner, [5], [6, 7], 1.0)], 1e-3).grad_norm > 0
     with pytest.raises(torch.OutOfMemoryError):
         learner.step([example(learner, [5] * 30, [6], 1.0)], 1e-3)

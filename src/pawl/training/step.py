@@ -81,7 +81,7 @@ class Learner:
         backprop: Backprop | None = None,
     ) -> None:
         """Trains a copy of `adapter`: by GRPO with a KL penalty against `reference`, or given `config.sft` by SFT."""
-        self._policy, self._config = policy, config
+        self.policy, self._config = policy, config
         self._is_sft = isinstance(settings, SftConfig)
         self.adapter = copy_adapter(adapter, policy.device, torch.float32)
         parameters = [tensor.requires_grad_() for tensor in tensors(self.adapter)]
@@ -130,9 +130,9 @@ class Learner:
         return self._backprop.forward_backward(batch, self.adapter, self.optimizer.loss_scale(), is_first)
 
     def _token_budget(self, examples: Sequence[Example]) -> int:
-        prompts = sorted(example.turns[0].prompt_ids for example in examples) if self._policy.shares_prefixes else []
+        prompts = sorted(example.turns[0].prompt_ids for example in examples) if self.policy.shares_prefixes else []
         shared = max((shared_length(*pair) for pair in pairwise(prompts)), default=0)
-        return token_budget(self._config.train, self._policy.estimate, shared)
+        return token_budget(self._config.train, self.policy.estimate, shared)
 
 
 def token_budget(settings: TrainConfig, estimate: MemoryEstimate, shared_prompt: int = 0) -> int:

@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from pawl import threads
-from pawl.commands.setup import Sources, open_env_builder
 from pawl.config.load import load_config
+from pawl.envs.load import Sources, load_envs
 from pawl.types import EnvFailure
 
 
@@ -104,8 +104,10 @@ def settings(url, use, eval_size=2, watch_size=0, **env):
 
 
 def connect(url, use, **changes):
-    """The world and its splits."""
-    return open_env_builder(load_config(settings(url, use, **changes), ()), Sources(None, None, []), None)
+    """The environments' builder, and its splits."""
+    config = load_config(settings(url, use, **changes), ())
+    with threads.EventLoop() as loop:
+        return load_envs(config, Sources(None, None, []), None, loop, exact=False)
 
 
 def run(env_builder, job):

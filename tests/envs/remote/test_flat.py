@@ -198,13 +198,12 @@ def test_a_seeded_episode_can_have_several_turns():
         assert (hint.messages[0]["content"], end.reward) == (f'{{"hint": {case_of(row)}}}', 1)
 
 
-def test_a_server_that_resets_but_never_scores_stops_the_run():
+def test_a_server_that_resets_but_never_scores_stops_the_run(monkeypatch):
     stuck = threading.Event()
     with flat_server(flat := Flat(seeded=True)) as url:
         env_builder, splits = connect(url, "http")
-        env_builder._connection.server._endpoint._timeout = (
-            0.05  # short only from here, or a busy machine would fail the probes
-        )
+        timeout = asyncio.timeout  # short only from here, or a busy machine would fail the probes
+        monkeypatch.setattr(asyncio, "timeout", lambda seconds: timeout(seconds and 0.05))
         flat.step = lambda _: stuck.wait(60)
         with pytest.raises(RunError, match="stopped answering: there was no reply"):
             run(env_builder, group(env_builder, splits.train[0], *[WRONG] * 8))

@@ -6,10 +6,10 @@ import pytest
 from pawl.errors import InputError, RunError
 from pawl.threads import all_of, cancel
 from pawl.types import EnvFailure
-from tests.rewards.llm.servers import Response, serving
 from tests.envs.remote import environments as kinds
 from tests.envs.remote.environments import hosted
 from tests.envs.remote.hosts import Flat, case_of, connect, conversation, flat_server, group, right, run, said
+from tests.rewards.llm.servers import Response, serving
 
 WRONG = {"pick": 999}
 

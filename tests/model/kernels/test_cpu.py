@@ -109,6 +109,6 @@ def test_a_kernel_that_is_wrong_here_is_not_used(fresh_choice, monkeypatch, capl
 def test_another_process_compiles_nothing():
     library = load_library(torch.float32)._name
     written = Path(library).stat().st_mtime_ns
-    code = "import torch; from pawl.model.kernels.cpu.build import *; print(load_library(torch.float32)._name)"
+    code = "import torch; from pawl.model.kernels.cpu.kernels import *; print(load_library(torch.float32)._name)"
     found = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert found.strip() == library and Path(library).stat().st_mtime_ns == written

@@ -277,8 +277,8 @@ def test_the_engine_outlives_requests_that_are_cancelled_as_their_adapter_goes(b
 
 def test_the_start_up_checks_pass(bench):
     runtime = bench.runtime
-    check_engine(bench.config, runtime.spec, bench.scratch, [], RANK)
+    asyncio.run(check_engine(bench.config, runtime.spec, bench.scratch, [], RANK))
     bench.runner.run(probe_sampler(runtime.sampler, runtime.policy, runtime.model_thread, bench.adapter(0), PROMPT))
     if bench.name in ("raw", "processed"):
         with pytest.raises(InputError, match=r"(?s)cannot load the adapter.*--max-lora-rank 16 "):
-            check_engine(bench.config, runtime.spec, bench.scratch, [], 9)
+            asyncio.run(check_engine(bench.config, runtime.spec, bench.scratch, [], 9))

@@ -16,11 +16,11 @@ def terminate_both(first_rank):
 
 
 def _signal_in_third_pass(number, *processes):
-    run, passes = LocalBackprop.run, itertools.count(1)
+    run, passes = LocalBackprop.forward_backward, itertools.count(1)
 
     def signalling(*arguments):
         for process in processes if next(passes) == 3 else ():
             os.kill(process, number)
         return run(*arguments)
 
-    LocalBackprop.run = signalling
+    LocalBackprop.forward_backward = signalling

@@ -6,10 +6,9 @@ import sys
 import torch
 
 from pawl import threads
-from pawl.commands.setup import on_first_rank
 from pawl.config.load import load_config
-from pawl.model.lora import BASE, tensors
-from pawl.runtime.model import open_runtime
+from pawl.model.lora import BASE
+from pawl.runtime.model import on_first_rank, open_runtime
 from pawl.runtime.spec import ModelSpec
 from pawl.training.step import Learner
 from tests import tiny
@@ -20,22 +19,17 @@ CASES = {
     "plain": ([], slice(None)),
     "uneven packs": (["train.token_budget=40", *EVERYTHING], slice(None)),
     "one rank idle": (EVERYTHING, slice(1)),
-    "imitation": (["train.token_budget=40"], slice(None)),
+    "imitation": (["train.token_budget=40", "sft.data=unread.csv"], slice(None)),
 }
 
 
 def gradients(runtime, case, examples=None):
     overrides, part = CASES[case]
     config = load_config({"model": {"name": "tiny"}, "train": {"max_grad_norm": 0}}, overrides)
-    learner, seen = (
-        Learner(runtime.policy, tiny.adapter(runtime.spec.meta_model), BASE, config, None, runtime.backprop),
-        [],
-    )
-    learner.optimizer._adamw.register_step_pre_hook(
-        lambda *_: seen.extend(tensor.grad.flatten() for tensor in tensors(learner.adapter))
-    )
+    learner = Learner(runtime.policy, tiny.adapter(runtime.spec.meta_model), BASE, config, config.sft, runtime.backprop)
     examples = examples or batch(learner)[part]
-    report = (learner.imitate if case == "imitation" else learner.step)(examples, 1e-5)
+    with tiny.gradients() as seen:
+        report = learner.step(examples, 1e-5)
     return examples, torch.cat(seen), report.loss
 
 

@@ -14,8 +14,8 @@ import pawl
 from tests import tiny
 from tests.processes import forked
 from tests.projects import GATE_OFF, lines, manifest
-from tests.training.distributed import faults
 from tests.serving import served, through
+from tests.training.distributed import faults
 
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
@@ -42,7 +42,7 @@ def python(*arguments, environment):
     """A process from its start to its end, unlike a fork."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     command = [sys.executable, *map(str, arguments)]
-    with subprocess.Popen(command, env=os.environ | environment, cwd=Path(__file__).parents[2], **pipes) as process:
+    with subprocess.Popen(command, env=os.environ | environment, cwd=Path(__file__).parents[3], **pipes) as process:
         try:
             yield process
         finally:
