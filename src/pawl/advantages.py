@@ -25,7 +25,8 @@ def with_advantages(groups: Sequence[Group], scale: Literal["group", "batch", "n
     batch_spread = _spread(scores(groups))
 
     def compare(group: Group) -> Group:
-        if not (rewards := scores([group])):
+        rewards = scores([group])
+        if not rewards:
             return group
         baseline = fmean(rewards)
         factor = 0.0 if is_tied(group) else 1 / {"group": _spread(rewards), "batch": batch_spread, "none": 1}[scale]

@@ -23,8 +23,10 @@ _ENCODINGS = (
 
 def read_text(path: str | Path, encoding: str | None = None) -> str:
     """With `\\n` line ends and no byte-order mark. `encoding` is for a file that is not UTF-8."""
-    data = read_bytes(path := Path(path))
-    if "\0" in (text := _decode(data, path, encoding)):
+    path = Path(path)
+    data = read_bytes(path)
+    text = _decode(data, path, encoding)
+    if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         cause = "This is not a text file: it holds NUL bytes."
         raise InputError(f"{cause} Remove them, or save it as UTF-8 text.", f"{path}:{line}")
@@ -134,7 +136,8 @@ def staged_folder(path: str | Path) -> Iterator[Path]:
 def remove_folder(path: Path) -> None:
     """In one step, as far as a reader can tell."""
     if path.exists():
-        shutil.rmtree(hidden := _hidden(path, "removed"), ignore_errors=True)
+        hidden = _hidden(path, "removed")
+        shutil.rmtree(hidden, ignore_errors=True)
         shutil.rmtree(path.rename(hidden))
 
 

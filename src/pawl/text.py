@@ -13,7 +13,8 @@ def whole_characters(text: str) -> str:
 
 def abridged(text: str, length: int) -> str:
     """Its start and its end, and how much lay between."""
-    if (excess := len(text) - length) <= 0:
+    excess = len(text) - length
+    if excess <= 0:
         return text
     return f"{text[: length // 2]}\n[{excess:,} characters are left out here]\n{text[length // 2 + excess :]}"
 
@@ -82,7 +83,8 @@ def last_json_object(text: str) -> dict[str, Any] | None:
     found, position = None, 0
     while opening := _OPENING.search(text, position):
         end, retry = _extent(text, opening.start())
-        if (parsed := json_object(text[opening.start() : end])) is None:
+        parsed = json_object(text[opening.start() : end])
+        if parsed is None:
             position = retry
         else:
             found, position = parsed, end
@@ -123,7 +125,8 @@ def _extent(text: str, start: int) -> tuple[int, int]:
 
 
 def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
+    number = float(text)
+    if not math.isfinite(number):
         raise ValueError(f"{text} is not JSON")
     return number
 

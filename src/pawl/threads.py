@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _Calls = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
-_calls: contextvars.ContextVar[_Calls | None] = contextvars.ContextVar("errands", default=None)
+_calls: contextvars.ContextVar[_Calls | None] = contextvars.ContextVar("calls", default=None)
 
 
 class EventLoop:
@@ -69,7 +69,8 @@ def run(job: Coroutine[Any, Any, T]) -> T:
 
 async def on_calling_thread(function: Callable[[], T]) -> T:
     """Call `function` on the thread that entered `run`, or on any spare thread under a loop that is not ours."""
-    if (calls := _calls.get()) is None:
+    calls = _calls.get()
+    if calls is None:
         return await asyncio.to_thread(_call, function)
     result: Future[T] = Future()
     calls.put((function, result))
@@ -102,7 +103,8 @@ class DaemonThread:
 
 async def all_of(jobs: Iterable[Awaitable[T]]) -> list[T]:
     """Like `asyncio.gather`, but the first failure ends the rest, and each is cancelled once and can clean up."""
-    if not (tasks := [asyncio.ensure_future(job) for job in jobs]):
+    tasks = [asyncio.ensure_future(job) for job in jobs]
+    if not tasks:
         return []
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)

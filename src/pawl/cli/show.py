@@ -40,7 +40,8 @@ _COLOURS = {
 
 def init_summary(example: str, config: Path) -> Parts:
     yield f"Wrote {config} and the files beside it. Next:"
-    if (server := config.with_name("server.py")).exists():
+    server = config.with_name("server.py")
+    if server.exists():
         yield f"  python {quoted(server)}    # and leave it running"
     yield f"  pawl check {quoted(config)}"
     yield f"  pawl improve {quoted(config)} --rounds 2" if example == "judge-loop" else f"  pawl train {quoted(config)}"
@@ -131,19 +132,16 @@ def _junk(rewards: Sequence[RewardFigures]) -> Parts:
 
 
 def _pairs(pairs: Sequence[PairFigures]) -> Parts:
-    ranked = any(figures.first_wins for figures in pairs)
+    headers = ["labelled pairs", "scored", "agreement", "longer wins", "longer is chosen"]
+    if any(figures.first_wins for figures in pairs):
+        headers.append("first wins")
+    rows = []
+    for figures in pairs:
+        shares = figures.agreement, figures.longer_wins, figures.longer_is_chosen, figures.first_wins
+        cells = [_name(figures), f"{figures.pairs - figures.unscored:,}", *(str(share or "-") for share in shares)]
+        rows.append(cells[: len(headers)])
     yield ""
-    yield table(
-        ["labelled pairs", "scored", "agreement", "longer wins", "longer is chosen", *["first wins"] * ranked],
-        (
-            [
-                _name(f),
-                f"{f.pairs - f.unscored:,}",
-                *(str(s or "-") for s in (f.agreement, f.longer_wins, f.longer_is_chosen, *[f.first_wins] * ranked)),
-            ]
-            for f in pairs
-        ),
-    )
+    yield table(headers, rows)
 
 
 def _finding(finding: Finding) -> Parts:

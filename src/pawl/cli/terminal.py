@@ -141,7 +141,8 @@ class Reporter(logging.Handler):
         if self._live is None:
             self._live = Live(console=self._console, auto_refresh=False, redirect_stdout=not self._console.stderr)
             self._live.start()
-        if (value := progress.headline[1]) is not None and math.isfinite(value):
+        value = progress.headline[1]
+        if value is not None and math.isfinite(value):
             self._trend.add(value)
         self._live.update(panel(progress, self._trend), refresh=True)
         if progress.metrics["step"] == progress.total_steps:

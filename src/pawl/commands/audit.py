@@ -62,7 +62,7 @@ def audit(
 
 
 def _checked_pairs(job: Job, source: str | Path | Iterable[Any]) -> list[Pair]:
-    if all(grader.spec.use == "env" for grader in job.scorer.rewards):
+    if all(reward.spec.use == "env" for reward in job.scorer.rewards):
         raise InputError("Only the environment pays here, and it cannot score a pair. Leave the pairs out.")
     pairs = read_pairs(source, job.config.data, job.config.constants)
     with failures_unlogged():  # the pairs need not cover every reward

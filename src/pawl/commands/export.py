@@ -139,8 +139,9 @@ def write_merged(adapter: Path, target: Path, base: ModelConfig, dtype: Dtype = 
     with staged_folder(target) as staged:
         model.save_pretrained(staged)
         tokenizer.save_pretrained(staged)
-        for file in loading.processor_files(base) if hasattr(model.config, "vision_config") else ():
-            shutil.copyfile(file, staged / file.name)
+        if hasattr(model.config, "vision_config"):
+            for file in loading.processor_files(base):
+                shutil.copyfile(file, staged / file.name)
         write_note(staged, note | {"base": base_note(base)})
         write_history(staged, read_history(adapter, base.name))
 
@@ -157,7 +158,8 @@ def _base_as_trained(base: ModelConfig, trained_in: str) -> tuple[Any, torch.dty
     if not (base.quantize or quantized.bits_of(config)):
         model = loading.load_model(base, cpu, "auto")
         return model, model.dtype
-    quantized.dequantize(model := loading.load_model(base, cpu, trained_in))
+    model = loading.load_model(base, cpu, trained_in)
+    quantized.dequantize(model)
     return model, config.dtype or torch.bfloat16
 
 

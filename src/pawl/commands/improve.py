@@ -84,7 +84,8 @@ async def _improve(job: Job, folder: RunFolder, start: Start, rounds: int, patie
             log.info("Round %d of %d.", len(series.rounds) + 1, rounds)
             await series.play_round()
             await series.publish()
-        if not (best := champion(series.rounds)):
+        best = champion(series.rounds)
+        if not best:
             return Improvement(folder.path, None, None, series.rounds, 0, None)
         overall = await series.compare(0, best, job.config.gate.alpha)
         model = folder.model if folder.model.exists() else None
@@ -103,7 +104,8 @@ class _Series:
         number, parent, incumbent = len(self.rounds) + 1, next_parent(self.rounds), champion(self.rounds)
         job, folder = self._job_for(number, parent), self._folder.round(number)
         with folder.claimed("train", resume=True):
-            if (verdict := folder.read_verdict()) is None:
+            verdict = folder.read_verdict()
+            if verdict is None:
                 beginning = (
                     TrainState(next_draw=self.rounds[-1].next_draw, is_later_round=True)
                     if self.rounds

@@ -81,9 +81,11 @@ def convert(
     """With neither `from_` nor `to`, the file's keys say which tool it is from."""
     if (from_ and to) or from_ not in (None, *TOOLS) or to not in (None, "trl"):
         raise InputError("Give one of --from oumi, --from trl and --to trl.")
-    source = read_raw(path := user_path(file).absolute())
+    path = user_path(file).absolute()
+    source = read_raw(path)
     if to:
-        to_trl(ledger := Ledger(source, "pawl"), load_config(path))
+        ledger = Ledger(source, "pawl")
+        to_trl(ledger, load_config(path))
         heading = f"Converted from {path.name}: keyword arguments for trl.GRPOConfig and peft.LoraConfig."
         return conclude(ledger, heading, lambda *_: Left("TRL has no such setting."))
 

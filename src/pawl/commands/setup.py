@@ -179,7 +179,8 @@ def _training_rewards(config: Config) -> list[RewardConfig]:
 
 
 def _with_env_range(specs: Sequence[RewardConfig], config: Config) -> list[RewardConfig]:
-    if isinstance(env := config.env, PayingEnv):
+    env = config.env
+    if isinstance(env, PayingEnv):
         return [s.model_copy(update={"range": s.range or env.range}) if isinstance(s, EnvReward) else s for s in specs]
     if any(isinstance(spec, EnvReward) for spec in specs):
         raise InputError(f"The environment `{env.use}` pays no reward of its own. Remove the entry with `use: env`.")
@@ -213,7 +214,8 @@ def _unseen(splits: Splits, config: Config) -> Splits:
         history.update(key for row in splits.train for key in likenesses(row))
     suite = config.gate.metrics[0].data if config.gate.metrics else None
     rows = splits.suites[suite] if suite else splits.confirm
-    if not (seen := among(rows, history)):
+    seen = among(rows, history)
+    if not seen:
         return splits
     cause = f"Training has seen {len(seen):,} of the {len(rows):,} held-out rows, such as {seen[0].place}."
     if len(seen) == len(rows) and config.gate.enabled:

@@ -33,7 +33,8 @@ def read_source(source: ConfigSource) -> tuple[RawConfig, str]:
         return RawConfig(as_plain(source), {(): Origin(None, Path.cwd())}), "run"
     path = user_path(source).absolute()
     raw = read_raw(path)
-    if (tool := tool_of(raw.values) or "") in TOOLS:
+    tool = tool_of(raw.values) or ""
+    if tool in TOOLS:
         fix = f"Translate it first:\n  pawl convert {shlex.quote(str(source))} --from {tool} > NEW.yaml"
         raise InputError(f"This is a config for {TOOLS[tool]}. {fix}", path.name)
     return raw, path.stem
@@ -122,7 +123,8 @@ def _keep_text_as_typed(raw: RawConfig) -> None:
 
 
 def _name_the_run(raw: RawConfig, default: str) -> None:
-    if isinstance(run := raw.values["run"], dict):
+    run = raw.values["run"]
+    if isinstance(run, dict):
         run["name"] = run.get("name") or default
         run["dir"] = run.get("dir") or str(raw.origin(()).folder / "runs" / str(run["name"]))
 
@@ -206,7 +208,8 @@ def resolve_paths(raw: RawConfig) -> Iterator[InputError]:
         return os.path.normpath(raw.origin(key).folder / os.path.expanduser(text))
 
     def items(*key: str) -> list[Key]:
-        return [(*key, index) for index in range(len(found))] if isinstance(found := raw.get(key), list) else []
+        found = raw.get(key)
+        return [(*key, index) for index in range(len(found))] if isinstance(found, list) else []
 
     entries = [*items("rewards"), *items("gate", "metrics")]
     files = [(*entry, name) for entry in entries for name in ("schema", "data")]
@@ -222,7 +225,8 @@ def resolve_paths(raw: RawConfig) -> Iterator[InputError]:
 
     local = [(*chat, "model") for chat in (*entries, ("env", "counterpart")) if not raw.get((*chat, "url"))]
     for key, text in written(("model", "name"), ("model", "adapter"), *local):
-        if os.path.isdir(folder := absolute(key, text)):
+        folder = absolute(key, text)
+        if os.path.isdir(folder):
             raw.put(key, folder)
         elif _NOT_A_HUB_NAME.search(text):
             cause = f"{dotted(key)} must be a folder or a Hub name (owner/name), and there is no folder {folder}."
@@ -231,7 +235,8 @@ def resolve_paths(raw: RawConfig) -> Iterator[InputError]:
     for key, text in written(("model", "chat_template")):
         if text in ("auto", "none"):
             continue
-        if os.path.isfile(file := absolute(key, text)):
+        file = absolute(key, text)
+        if os.path.isfile(file):
             raw.put(key, file)
         else:
             cause = f"{dotted(key)} must be auto, none or a Jinja file, and there is no file {file}."

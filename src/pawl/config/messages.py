@@ -127,8 +127,9 @@ def to_fill_in(what: str) -> str:
 def unfilled(value: Any, key: Key = ()) -> Iterator[Key]:
     if isinstance(value, str) and value.startswith(FILL_IN) and key[-1] in ("name", "train", "use"):
         yield key
-    for part, item in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
-        yield from unfilled(item, (*key, part))
+    elif isinstance(value, dict | list):
+        for part, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from unfilled(item, (*key, part))
 
 
 def explain_unknown(key: Key, siblings: list[str]) -> str:

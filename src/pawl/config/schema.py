@@ -210,7 +210,8 @@ class SamplingConfig(Section):
     @field_validator("min_completion_length")
     @classmethod
     def _within_the_maximum(cls, least: int, info: ValidationInfo) -> int:
-        if least > (most := info.data.get("max_completion_length", least)):
+        most = info.data.get("max_completion_length", least)
+        if least > most:
             raise ValueError(f"is above max_completion_length ({most}). Lower one or raise the other.")
         return least
 

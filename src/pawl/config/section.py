@@ -53,7 +53,8 @@ class Section(BaseModel):
 
 def _address(url: str) -> str:
     try:
-        parts = urlsplit(url := url.strip())
+        url = url.strip()
+        parts = urlsplit(url)
         is_address = parts.scheme in ("http", "https", "ws", "wss") and bool(parts.hostname) and parts.port != 0
     except ValueError:
         is_address = False

@@ -127,7 +127,8 @@ class Templates:
         has_prompt = self._turns or self._templating.needs_prompt or any(find_column(values, c) for c in PROMPT_COLUMNS)
         prompt = self._render(values, place) if self._turns else _from_column(values, place) if has_prompt else []
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if (system := self._system.render(values, place)).strip():
+        system = self._system.render(values, place)
+        if system.strip():
             has_own = bool(messages) and messages[0]["role"] == "system"
             messages = [{"role": "system", "content": system}, *(messages[1:] if has_own else messages)]
         elif isinstance(prompt, list) and has_prompt and not (self._turns or self._has_system):
@@ -209,7 +210,8 @@ def read_demonstrations(sft: SftConfig, data: DataConfig, templating: Templating
         return all(find_column(record.values, name) for name in template.variables)
 
     def system_for(record: Record) -> str | None:
-        if (column := find_column(record.values, "system")) and record.values[column]:
+        column = find_column(record.values, "system")
+        if column and record.values[column]:
             return "{{ system }}"
         return data.system if fits(templates(False, data.system), record) else None
 

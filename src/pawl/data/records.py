@@ -47,7 +47,8 @@ def require_within_limits(value: Any, place: str) -> None:
         items = chain(value, value.values()) if isinstance(value, dict) else value
         return sum(size(item, depth + 1) for item in items)
 
-    if (characters := size(value, 0)) > MAX_ROW_CHARACTERS:
+    characters = size(value, 0)
+    if characters > MAX_ROW_CHARACTERS:
         raise too_large(f"{characters:,}", place)
 
 
@@ -90,7 +91,8 @@ def _matches(holder: Any, name: str) -> Iterator[Any]:
         holder = {str(index): item for index, item in enumerate(holder)}
     if not isinstance(holder, Mapping):
         return
-    if (column := find_column(holder, name)) is not None:
+    column = find_column(holder, name)
+    if column is not None:
         yield holder[column]
     outer, dot, inner = name.partition(".")
     if dot and (column := find_column(holder, outer)) is not None:

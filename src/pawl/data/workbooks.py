@@ -61,7 +61,8 @@ def number_text(value: float, number_format: str) -> tuple[str, bool]:
     number = Decimal(value) if isinstance(value, int) else Decimal(f"{value:.15g}")
     if number_format.lower() in ("general", "@"):
         return f"{number:f}", True
-    if (layout := _layout(number_format)) is None:
+    layout = _layout(number_format)
+    if layout is None:
         return f"{number:f}", False
     sign, size = "-" if number < 0 else "", number.copy_abs()
     whole, _, fraction = f"{size.scaleb(2) if layout.is_percentage else size:f}".partition(".")

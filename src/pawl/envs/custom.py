@@ -78,7 +78,8 @@ class UserEnv(Env):
             raise self._malformed("step", result, "(messages, reward, done)") from None
         if reward is not None and not math.isfinite(reward):
             raise EnvFailure(f"step paid {reward}")
-        if not ((messages := self._messages(said)) or done):
+        messages = self._messages(said)
+        if not (messages or done):
             raise self._malformed("step", result, "a message to answer, unless it is done")
         return Step(messages, reward, bool(done))
 

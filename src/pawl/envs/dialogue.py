@@ -55,7 +55,8 @@ class UserSimulator:
             raise EnvFailure(f"the counterpart did not answer: {failure}") from None
         except InputError as error:
             raise RunError(f"env.counterpart  {error}") from error
-        if not (said := as_text(spoken(reply.text))) and reply.is_cut_off:
+        said = as_text(spoken(reply.text))
+        if not said and reply.is_cut_off:
             fix = "Raise its max_tokens, or turn its thinking off in chat_template_kwargs"
             raise EnvFailure(f"the counterpart was cut off before it had said anything. {fix}")
         return said or _SILENCE
@@ -81,7 +82,8 @@ class Dialogue(Env):
 
     async def reset(self, row: Row) -> tuple[Message, ...]:
         self._row, user = row, self._user
-        if (system := user.system.render(row.values, row.place)).strip():
+        system = user.system.render(row.values, row.place)
+        if system.strip():
             self._view.append({"role": "system", "content": system})
         if user.settings.opens == "policy":
             return row.messages

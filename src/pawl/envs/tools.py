@@ -128,7 +128,8 @@ def _name_then_json(text: str) -> list[ToolCall]:
 
 def _qwen_call(text: str) -> list[ToolCall]:
     """`<function=f><parameter=a>1</parameter></function>`, as in Qwen3.5. One that was cut off is no call."""
-    if not ((function := re.match(r"<function=([^>\n]+)>", text)) and "</function>" in text):
+    function = re.match(r"<function=([^>\n]+)>", text)
+    if not (function and "</function>" in text):
         return []
     parts = (part.partition("</parameter>")[0].partition(">") for part in text.split("<parameter=")[1:])
     arguments = {name.strip(): value.removeprefix("\n").removesuffix("\n") for name, _, value in parts}
@@ -163,7 +164,8 @@ def _python_call(node: ast.expr) -> ToolCall:
     if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)) or node.args:
         raise ValueError
     arguments = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in node.keywords}
-    if (plain := json_object(json.dumps(arguments))) is None:  # such as infinity, or half of a character
+    plain = json_object(json.dumps(arguments))
+    if plain is None:  # such as infinity, or half of a character
         raise ValueError
     return ToolCall(node.func.id, plain)
 
@@ -246,7 +248,8 @@ class Toolbox:
 
     def _raised(self, name: str, error: BaseException) -> str:
         """It may be the tool's own bug, which only the policy would hear of, so the user is warned too."""
-        place = f"{place}  " if (place := place_of(error)) else ""
+        place = place_of(error)
+        place = f"{place}  " if place else ""
         self._warn_once('%stool "%s" raised %s. The policy is told.', place, name, summary(error), kind=name)
         return f"Error: {summary(error)}"
 

@@ -285,7 +285,8 @@ def types_of(rows: Sequence[Row], config: Config) -> Types | None:
 
     By default the columns that route the rewards, or else the task, or else a reference with few values.
     """
-    if (by := config.gate.by) == "none":
+    by = config.gate.by
+    if by == "none":
         return None
     if by is not None:
         for row in rows:
@@ -296,7 +297,8 @@ def types_of(rows: Sequence[Row], config: Config) -> Types | None:
     routes = [", ".join(str(column_value(row.values, column)) for column in routing) for row in rows]
     if 1 < len(set(routes)) <= MOST_TYPES:
         return Types(routes)
-    if len(set(tasks := [str(row.task) for row in rows])) > 1:
+    tasks = [str(row.task) for row in rows]
+    if len(set(tasks)) > 1:
         return Types(tasks)
     labels = [" ".join((reference_of(row, config) or "").casefold().split()) for row in rows]
     is_few = 1 < len(set(labels)) <= min(MOST_TYPES, len(rows) // 4)

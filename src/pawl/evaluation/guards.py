@@ -59,7 +59,8 @@ def run_guards(
     guards = {}
     if before:
         for name in FAULTS:
-            if (limit := getattr(config, name)) is not None:
+            limit = getattr(config, name)
+            if limit is not None:
                 guards[name] = fault_guard(name, before, after, limit)
         if config.length is not None:
             guards["length"] = _length(before, after, config.length)

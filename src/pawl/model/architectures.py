@@ -26,7 +26,7 @@ _ZERO_CENTRED_NORMS = ("Gemma2RMSNorm", "Gemma3RMSNorm", "Qwen3_5RMSNorm")
 
 
 def is_tested(model: Any) -> bool:
-    """Whether `model`, which may be a skeleton, is one that the fast path is known to suit."""
+    """Whether `model`, which may be a meta model, is one that the fast path is known to suit."""
     module = model.get_decoder()
     return module.config.model_type in ARCHITECTURES and type(module).__module__.startswith("transformers.")
 
@@ -36,7 +36,8 @@ def cache_shape(config: Any) -> CacheShape:
     heads, kinds = getattr(config, "num_attention_heads", 1), getattr(config, "layer_types", None) or []
     key_heads = getattr(config, "num_key_value_heads", 0) or heads
     width = getattr(config, "head_dim", 0) or config.hidden_size // heads
-    if not (recurrent := _recurrent_sizes(config)):
+    recurrent = _recurrent_sizes(config)
+    if not recurrent:
         return CacheShape(config.num_hidden_layers, key_heads, width)
     state_heads, value_heads, key_width, value_width, taps = recurrent
     channels = 2 * state_heads * key_width + value_heads * value_width
@@ -104,7 +105,8 @@ class DecoderBuilder:
         hidden = module.get_input_embeddings()(tokens).to(self._dtype)
         if self._is_gpt2:
             return hidden + module.wpe(positions), []
-        if (multiplier := getattr(self._config, "embedding_multiplier", 1.0)) != 1:
+        multiplier = getattr(self._config, "embedding_multiplier", 1.0)
+        if multiplier != 1:
             hidden = hidden * multiplier
         tables = [module.rotary_emb(hidden, positions[None], kind) for kind in self._rope_kinds]
         tables = tables or [module.rotary_emb(hidden, positions[None])]

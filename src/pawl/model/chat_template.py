@@ -131,7 +131,8 @@ class ToolSupport:
                 return ""
 
         plain = cls(takes_system=bool(tried({"role": "system", "content": "A rule"}, _QUESTION)))
-        if "the_tool" not in (prompt := tried(_QUESTION)):
+        prompt = tried(_QUESTION)
+        if "the_tool" not in prompt:
             return plain
         whole = tried(_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}, asking=False)
         call = whole.removeprefix(prompt).rpartition(_QUESTION["content"])[2]

@@ -107,7 +107,8 @@ class Projection:
 
     def factors_of(self, adapter: Adapter, dtype: torch.dtype) -> Factors | None:
         """Gradients flow back from them to `adapter`."""
-        if not (loras := {path: adapter[path] for path in self._widths if path in adapter}):
+        loras = {path: adapter[path] for path in self._widths if path in adapter}
+        if not loras:
             return None
         down = torch.cat([lora.down for lora in loras.values()])
         ups = {path: lora.up * lora.scale for path, lora in loras.items()}

@@ -159,7 +159,7 @@ _OTHER_MODALITY = re.compile(r"\.((vision|audio)_\w+|visual|embed_(vision|audio)
 
 
 def save_adapter(adapter: Adapter, folder: Path, model: Any, base: ModelConfig, only_for_vllm: bool = False) -> None:
-    """`model` is the base, or its skeleton.
+    """`model` is the base, or its meta model.
 
     vLLM loads a model such as Qwen3.5 with its vision tower, which puts the layers one level further down, and
     `AutoModelForCausalLM` loads it without. vLLM and PEFT both carry on with the base alone if the names do not
@@ -198,7 +198,7 @@ def save_adapter(adapter: Adapter, folder: Path, model: Any, base: ModelConfig, 
 
 
 def load_adapter(folder: Path, model: Any) -> Adapter:
-    """Read a plain LoRA adapter, and check that it fits `model` (which may be a skeleton)."""
+    """Read a plain LoRA adapter, and check that it fits `model` (which may be a meta model)."""
     if (folder / "adapter_model.bin").exists() and not (folder / WEIGHTS_FILE).exists():
         fix = "Load it with PEFT and save it again, which writes safetensors."
         raise InputError(f"Its weights are a pickle, which pawl does not read. {fix}", str(folder))
@@ -210,7 +210,8 @@ def load_adapter(folder: Path, model: Any) -> Adapter:
         raise InputError(cause, str(folder)) from error
     weights = {key: weight for key, weight in weights.items() if not _OTHER_MODALITY.search(key)}
     beyond = [key for key in _OTHER_KINDS if config.get(key)] + [key for key in weights if not _KEY.fullmatch(key)]
-    if (start := str(config.get("init_lora_weights")).lower()) not in _PLAIN_STARTS:
+    start = str(config.get("init_lora_weights")).lower()
+    if start not in _PLAIN_STARTS:
         beyond.append(start)
     if beyond:
         raise InputError(f"This is more than plain LoRA ({beyond[0]}). Merge it with PEFT, and use that.", str(folder))

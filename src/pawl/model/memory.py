@@ -33,7 +33,7 @@ class MemoryEstimate:
 
     @classmethod
     def of(cls, model: Any, device: torch.device, dtype: torch.dtype) -> "MemoryEstimate":
-        """`model` may be a skeleton."""
+        """`model` may be a meta model."""
         config, size, memory = model.config.get_text_config(), dtype.itemsize, hardware.total_memory(device)
         layers, width, cache = config.num_hidden_layers, config.hidden_size, cache_shape(config)
         sides = sum(sum(shape_of(layer)) for layer in linear_layers(model).values())

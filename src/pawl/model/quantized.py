@@ -28,7 +28,8 @@ BYTES_PER_WEIGHT = {"4bit": 0.5 + 4 / 64, "8bit": 1.0}  # 4-bit weights have a f
 
 def bits_of(config: Any) -> Bits | None:
     """How a model with this config is held."""
-    if not (scheme := _scheme(config)):
+    scheme = _scheme(config)
+    if not scheme:
         return None
     if scheme.get("load_in_4bit") or scheme.get("load_in_8bit"):
         return "4bit" if scheme.get("load_in_4bit") else "8bit"
@@ -52,7 +53,7 @@ def scheme_for(config: Any, wanted: Bits | None) -> BitsAndBytesConfig | None:
 
 
 def quantized_layers(model: Any) -> dict[str, Any]:
-    """By path. For a skeleton, those that loading will quantise."""
+    """By path. For a meta model, those that loading will quantise."""
     if not bits_of(model.config):
         return {}
     if model.device.type != "meta":

@@ -79,7 +79,8 @@ class Renderer:
         before, now = self._disarmed_text(messages[:index], tools), self._disarmed_text(messages, tools)
         sampled = last.sampled_ids[:-1] if last.sampled_ids[-1] in self.stop_ids else last.sampled_ids
         for kept in (sampled, ()):  # a template may change only the last turn, as by trimming it
-            if now.startswith(known := before + self._markup.disarmed(self.decode(kept))):
+            known = before + self._markup.disarmed(self.decode(kept))
+            if now.startswith(known):
                 return last.prompt_ids + kept + self._markup.tokens(now[len(known) :])
         return self.encode(messages, tools)
 
@@ -170,7 +171,8 @@ class Renderer:
         request: dict[str, Any] = {"tokenize": False, "add_generation_prompt": asking}
         request |= {"tools": list(tools)} if tools else {}
         try:
-            if "strftime_now" in (template := self.tokenizer.get_chat_template(None, request.get("tools"))):
+            template = self.tokenizer.get_chat_template(None, request.get("tools"))
+            if "strftime_now" in template:
                 request["chat_template"] = _date_macro(self.now) + template
             return self.tokenizer.apply_chat_template(list(messages), **request | self._template_options)
         except (TemplateError, TypeError, ValueError) as error:
@@ -244,7 +246,8 @@ class SftTokenizer:
                 renderer = self._renderer
                 prompt = renderer.continued(last, messages, tools) if last else renderer.encode(messages, tools)
                 answer = self._as_templated(messages, reply, tools) or self._as_written(prompt, reply["content"])
-                yield (last := Turn(prompt, answer, (), 0, "eos"))
+                last = Turn(prompt, answer, (), 0, "eos")
+                yield last
             messages.append(reply)
 
     def _as_templated(self, messages: Sequence[Message], reply: Message, tools: Tools) -> Tokens | None:
@@ -256,7 +259,8 @@ class SftTokenizer:
         # The prompt's last characters and the answer's first may have become one token.
         seam = self._tokenizer.decode(prompt[shared:])
         for end in range(shared, min(len(whole), len(prompt) + 4)):
-            if (spelt := self._tokenizer.decode(whole[shared:end])).startswith(seam):
+            spelt = self._tokenizer.decode(whole[shared:end])
+            if spelt.startswith(seam):
                 answer = (*self._renderer.encode_content(spelt[len(seam) :]), *whole[end:])
                 stop = next((index for index, token in enumerate(answer) if token in self._renderer.stop_ids), None)
                 return answer + self._end if stop is None else answer[: stop + 1]

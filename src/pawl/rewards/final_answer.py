@@ -36,7 +36,8 @@ class AnswerMark(NamedTuple):
 
 def marked_answer(text: str, is_finished: bool = True) -> str | None:
     """None if there is no mark, and empty if the last one was cut off."""
-    if (mark := _last_mark(text, is_finished)) is None:
+    mark = _last_mark(text, is_finished)
+    if mark is None:
         return None
     wrapped = _WRAPPED.fullmatch(mark.content)
     return (wrapped[1] or wrapped[2]).strip() if wrapped else mark.content
@@ -51,7 +52,8 @@ def tagged_answer(text: str) -> str:
 
 def final_expression(text: str, is_finished: bool = True) -> str | None:
     """None rather than a part: a mark that holds several expressions has given no answer."""
-    if (mark := _last_mark(text, is_finished)) is None:
+    mark = _last_mark(text, is_finished)
+    if mark is None:
         found = expressions(text)[-1:] if is_finished else []
     elif len(mark.content) > MAX_CHARACTERS:
         found = []
@@ -96,7 +98,8 @@ def _marks(text: str, is_finished: bool) -> Iterator[AnswerMark]:
             boxes.append(content or "")
             mark = AnswerMark(", ".join(dict.fromkeys(boxes)) if content else "", "box")
         elif found.lastgroup != "tag":
-            if (line := _line(text, found, is_finished)) is None:
+            line = _line(text, found, is_finished)
+            if line is None:
                 continue
             mark = AnswerMark(line, "line")
         elif "/" in found[0]:
@@ -324,7 +327,8 @@ def read_number(expression: str | None) -> Fraction | None:
     """Of an equation, its last side. None for a formula, a list, or figures in some locale's way, such as `3,5`."""
     if expression is None:
         return None
-    if len(found := expressions(_without_markup(plain(expression)))) != 1:
+    found = expressions(_without_markup(plain(expression)))
+    if len(found) != 1:
         return None
     *earlier, last = re.split(r"(?<![<>!])=", found[0])
     if len(last) > _MAX_CHARACTERS or any(", " in side for side in earlier[1:]):

@@ -257,15 +257,18 @@ def describe(
     functions: dict[str, Function] = {}
     for index, reward in enumerate(rewards):
         entry: dict[str, Any] = dict(reward) if isinstance(reward, Mapping) else {"use": reward}
-        if callable(use := entry.get("use")):
+        use = entry.get("use")
+        if callable(use):
             entry["use"] = _import_path(use) or f"{_IN_MEMORY} {index}>:{_name(use)}"
             functions[entry["use"]] = use
         for key in ("use", "to_reward"):
-            if isinstance(code := entry.get(key), str) and ".py:" in code:
+            code = entry.get(key)
+            if isinstance(code, str) and ".py:" in code:
                 file, _, name = code.rpartition(":")
                 entry[key] = f"{Path(file).resolve()}:{name}"
         for key in ("schema", "data"):
-            if isinstance(path := entry.get(key), str | os.PathLike) and "://" not in str(path):
+            path = entry.get(key)
+            if isinstance(path, str | os.PathLike) and "://" not in str(path):
                 entry[key] = str(Path(path).resolve())
         specs.append(_validate(entry, f"{setting}.{index}"))
     return specs, functions

@@ -116,13 +116,15 @@ class Judge:
         notes: dict[str, Any] = {f"{self.name}/reasons": reasons if self.spec.criteria else opinions[0].reasons}
         if cuts := [opinion.cut_to for opinion in opinions if opinion.cut_to]:
             notes[f"{self.name}/cut_to_characters"] = min(cuts)
-        if len(numbers := {opinion.shown_as for opinion in opinions}) == 1 and None not in numbers:
+        numbers = {opinion.shown_as for opinion in opinions}
+        if len(numbers) == 1 and None not in numbers:
             notes[f"{self.name}/shown_as"] = numbers.pop()
         mean = fmean([opinion.reward for opinion in opinions], list(self.spec.questions.values()))
         return min(max(mean, self.range[0]), self.range[1]), notes  # rounding can take a mean out of its range
 
     async def _ranking(self, question: str, group: Group, context: RewardContext) -> list[_Opinion]:
-        if (count := len(group.episodes)) == 1:
+        count = len(group.episodes)
+        if count == 1:
             return [_Opinion(0.5, "There was no different answer to compare it with.")]
 
         async def ranked(order: list[int]) -> list[_Opinion]:
@@ -319,9 +321,11 @@ class Grades:
             start = token.strip(" \n\u0120\u2581").casefold()  # some servers leave in the tokenizer's mark for a space
             begun = [grade for grade in found if start and grade.casefold().startswith(start)]
             whole = [grade for grade in begun if grade.casefold() == start]
-            if len(meant := whole if whole or start in _WHOLE_WORDS else begun) == 1:
+            meant = whole if whole or start in _WHOLE_WORDS else begun
+            if len(meant) == 1:
                 found[meant[0]] += probability
-        if (total := sum(found.values())) < LEAST_PROBABILITY:
+        total = sum(found.values())
+        if total < LEAST_PROBABILITY:
             likeliest = max(first_tokens, key=first_tokens.__getitem__, default="")
             fix = " (turn its reasoning off with chat_template_kwargs)" if "think" in likeliest else ""
             raise ValueError(f"it would begin with {likeliest!r}, and not with a grade{fix}")
@@ -357,7 +361,8 @@ def after_last(word: str, reply: str) -> str:
 def _mapped(use: str, grade: int | str) -> float:
     function = load_object(use)
     try:
-        if math.isfinite(reward := float(function(grade))):
+        reward = float(function(grade))
+        if math.isfinite(reward):
             return reward
         raise ValueError(f"{reward} is not a reward")
     except Exception as error:

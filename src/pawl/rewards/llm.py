@@ -194,7 +194,8 @@ def _first_tokens(choice: Any) -> dict[str, float] | None:
     chances: dict[str, float] = {}
     for position in ((choice.get("logprobs") or {}).get("content") or [])[:1]:
         for entry in position.get("top_logprobs") or []:
-            if (logprob := entry["logprob"]) is not None and logprob < 1e-3:  # which NaN is not
+            logprob = entry["logprob"]
+            if logprob is not None and logprob < 1e-3:  # which NaN is not
                 chances[str(entry["token"])] = chances.get(entry["token"], 0.0) + math.exp(logprob)
     return chances or None
 
@@ -218,7 +219,8 @@ class TruncationCheck:
 
     async def checked(self, request: ChatRequest, reply: ChatReply) -> ChatReply:
         """Raises TooLong. Only a prompt that is longer than all before it costs a further request."""
-        if (tokens := reply.prompt_tokens) <= self.least_tokens:
+        tokens = reply.prompt_tokens
+        if tokens <= self.least_tokens:
             return reply
         text = " ".join(message["content"] for message in request.messages)
         is_cut = tokens < 0.8 * min(len(text.split()), len(text) / 5)  # no tokenizer takes less than a token a word
@@ -264,7 +266,8 @@ class BudgetedChat:
     async def reply(self, request: ChatRequest) -> ChatReply:
         async with self._places:
             for setting, spent in (("max_calls", self.calls), ("max_spent_tokens", self.tokens)):
-                if (budget := getattr(self._settings, setting)) is not None and spent >= budget:
+                budget = getattr(self._settings, setting)
+                if budget is not None and spent >= budget:
                     cause = f"{self.name} has used its budget ({setting}: {budget:,})."
                     raise RunError(f"{cause} Raise it, or go on as it is: each command gets the budget anew.")
             self.calls += 1

@@ -38,7 +38,8 @@ class Log:
         self.extras.setdefault(str(column), []).extend(map(_as_json, values))
 
     def log_metric(self, name: str, value: float) -> None:
-        if abs(value := float(value)) <= MAX_SCORE:
+        value = float(value)
+        if abs(value) <= MAX_SCORE:
             self.metrics.append((str(name), value))
 
 
@@ -266,7 +267,8 @@ class RewardProcess:
 
 def main(descriptor: int) -> None:
     connection = Connection(descriptor)
-    if (child := os.fork()) == 0:
+    child = os.fork()
+    if child == 0:
         os.setpgid(0, 0)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.set_inheritable(descriptor, False)

@@ -122,7 +122,8 @@ class Scorer:
         columns: dict[str, None] = {}
         for row in rows:
             columns |= dict.fromkeys(row.values)
-            if not (rewards := self.rewards_for(row)):
+            rewards = self.rewards_for(row)
+            if not rewards:
                 raise InputError(self._why_uncovered(row), row.place)
             for reward in rewards:
                 routed[reward].append(row)
@@ -144,7 +145,8 @@ class Scorer:
                 if name and episodes[index].rewards[name] is not None:
                     for reward in wave:
                         episodes[index] = _with(episodes[index], reward.name, 0.0, {"skipped_after": name})
-            if not (live := [index for index, name in unmet.items() if name is None]):
+            live = [index for index, name in unmet.items() if name is None]
+            if not live:
                 continue
             part = replace(group, episodes=tuple(episodes[index] for index in live))
             results = await all_of(reward.score(part, context) for reward in wave)

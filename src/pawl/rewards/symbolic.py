@@ -26,7 +26,8 @@ def read_reference(reference: Any) -> list[Any]:
     """Raises ValueError."""
     if isinstance(reference, bool) or not isinstance(reference, str | int | float):
         raise ValueError("is not a number or a text")
-    if not (found := _parsed(reference_expression(str(reference)))):
+    found = _parsed(reference_expression(str(reference)))
+    if not found:
         raise ValueError("holds no expression that math-verify can read")
     return found
 

@@ -53,7 +53,8 @@ class Verifier(CallableReward):
         self._parse, self._grade = _rules(name, spec)
 
     def check(self, rows: Sequence[Row]) -> None:
-        if (column := self._spec.reference_column) is not None:
+        column = self._spec.reference_column
+        if column is not None:
             check_references(rows, column, self.name, self._parse)
 
     def call(self, row: Row, episodes: Sequence[Episode], state: TrainerState) -> Call:

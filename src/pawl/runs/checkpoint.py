@@ -68,13 +68,15 @@ def newest_checkpoint(root: Path, is_needed: bool = True) -> tuple[Path, TrainSt
     """The newest whole one. Damaged ones after it are set aside, as the run will pass their steps again."""
     damaged: list[Path] = []
     for folder in reversed(checkpoint_folders(root)):
-        if isinstance(found := _read(folder), Path):
+        found = _read(folder)
+        if isinstance(found, Path):
             damaged.append(found)
             continue
         for file in damaged:
             name = file.parent.name
             log.warning("%s is damaged, in %s. The newest whole checkpoint is %s.", name, file, folder.name)
-            shutil.rmtree(aside := root / f"damaged-{name}", ignore_errors=True)
+            aside = root / f"damaged-{name}"
+            shutil.rmtree(aside, ignore_errors=True)
             file.parent.rename(aside)
         return folder, found
     if damaged and is_needed:

@@ -86,7 +86,8 @@ class RunFolder:
     @property
     def template_time(self) -> datetime | None:
         """The date that chat templates are given, for as long as the run lasts."""
-        return datetime.fromisoformat(time) if (time := self._begun.get("template_time")) else None
+        time = self._begun.get("template_time")
+        return datetime.fromisoformat(time) if time else None
 
     @property
     def reward_span(self) -> list[float]:
@@ -165,7 +166,8 @@ class RunFolder:
         """Whether the run here failed before it had scored a single answer, and so has nothing to lose."""
         if self.manifest.get("status") != "failed" or self.rounds.exists():
             return False
-        if not (metrics := self.path / "metrics.jsonl").exists():
+        metrics = self.path / "metrics.jsonl"
+        if not metrics.exists():
             return True
         with metrics.open("rb") as lines, suppress(ValueError, LookupError):  # a line that is torn, or a warm start's
             return all(json.loads(line)["reward"] is None for line in lines)

@@ -189,13 +189,15 @@ def verdict_on(folder: Path) -> Verdict | None:
     run = RunFolder(folder.resolve().parent)
     if not (folder.resolve() in (run.adapter, run.model, run.candidate) and run.manifest):
         try:
-            return Verdict.from_json(kept) if (kept := read_note(folder).get("gate")) else None
+            kept = read_note(folder).get("gate")
+            return Verdict.from_json(kept) if kept else None
         except (KeyError, TypeError, ValueError):
             raise InputError("Its `gate` is damaged. Restore it from a copy.", str(folder / NOTE_FILE)) from None
     if champion := run.manifest.get("champion"):
         run = RunFolder(run.path / "rounds" / f"{champion:03d}")
     promotion = None if folder.resolve() == run.candidate else run.read_promotion()
-    if (verdict := promotion or run.read_verdict()) is None:
+    verdict = promotion or run.read_verdict()
+    if verdict is None:
         return None
     incumbent = "the model that training started from"
     if run.path.parent.name == "rounds" and run.path.name.isdecimal():

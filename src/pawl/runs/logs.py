@@ -157,6 +157,7 @@ class _Fallback(logging.Handler):
 
 def print_unless_configured() -> None:
     """For Python callers: print progress, unless the program has set up logging for itself."""
-    if not (logger := logging.getLogger("pawl")).handlers:
+    logger = logging.getLogger("pawl")
+    if not logger.handlers:
         logger.addHandler(_Fallback())
         logger.setLevel(logger.level or logging.INFO)

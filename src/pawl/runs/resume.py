@@ -138,7 +138,8 @@ def find_resume_point(
     folder: RunFolder, config: Config, hashes: Mapping[str, str], revision: str | None, total_steps: int
 ) -> ResumePoint | None:
     """None if the run has to start from its beginning."""
-    if not (manifest := folder.manifest) or folder.failed_at_once():
+    manifest = folder.manifest
+    if not manifest or folder.failed_at_once():
         return None
     changed = check_resume(folder, config, hashes, revision)
     trained = manifest.get("steps", 0)
@@ -188,7 +189,8 @@ def check_resume(
         if folder.manifest["data"][split] != digest:
             why = "".join(f"; {change}" for key, change in changes.items() if key.startswith(("data.", "run.eval")))
             raise refusal(f"The {split} rows are not those that this run began with{why}.")
-    if (began_on := folder.manifest["model"]["revision"]) and revision != began_on:
+    began_on = folder.manifest["model"]["revision"]
+    if began_on and revision != began_on:
         raise refusal(f"The model is not the one that this run began on, which is model.revision {began_on}.")
     for file, digest in code_hashes(config).items():
         if folder.manifest.get("code", {}).get(file, digest) != digest:

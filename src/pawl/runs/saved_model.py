@@ -71,7 +71,8 @@ def saved_template(folder: Path) -> str | None:
     if (folder / TEMPLATE_FILE).exists():
         return read_text(folder / TEMPLATE_FILE)
     settings = read_json(folder / "tokenizer_config.json") if (folder / "tokenizer_config.json").exists() else {}
-    return template if isinstance(template := settings.get("chat_template"), str) else None
+    template = settings.get("chat_template")
+    return template if isinstance(template, str) else None
 
 
 def needs_float32(folder: Path) -> bool:
@@ -132,10 +133,12 @@ def _folder(name: str | Path) -> Path | None:
         if isinstance(name, Path) or name.startswith((".", "/", "~")) or name.count("/") > 1 or path.exists():
             raise InputError("There is no such folder. Give a run, adapter or model folder, or a Hub name.", str(name))
         return _hub_adapter(name)
-    if (run := RunFolder(path)).manifest:
+    run = RunFolder(path)
+    if run.manifest:
         if run.adapter.is_dir():
             return run.adapter
-        if not (checkpoints := checkpoint_folders(run.checkpoints)):
+        checkpoints = checkpoint_folders(run.checkpoints)
+        if not checkpoints:
             raise InputError("This run has no adapter yet.", str(name))
         log.warning("%s has not finished, so this is its checkpoint %s.", name, checkpoints[-1].name)
         return checkpoints[-1]
@@ -183,7 +186,8 @@ def among(rows: Sequence[Row], history: set[bytes]) -> list[Row]:
 def _keys(folder: Path) -> Iterator[bytes]:
     run = RunFolder(folder)
     for holder in (folder, run.adapter, *reversed(checkpoint_folders(run.checkpoints))):
-        if (file := holder / HISTORY_FILE).is_file():
+        file = holder / HISTORY_FILE
+        if file.is_file():
             return map(bytes.fromhex, _KEY.findall(file.read_text(encoding="ascii", errors="replace")))
     return (key for file in _rollout_files(folder) for key in _logged(file))
 

@@ -33,7 +33,8 @@ MAX_CELL = 10_000
 def check_trackers(config: Config) -> None:
     for name in config.run.report_to:
         # A folder called `wandb` in the current directory has a spec too, but no origin.
-        if not ((spec := find_spec(name)) and spec.origin):
+        spec = find_spec(name)
+        if not (spec and spec.origin):
             fix = f"Run `pip install 'pawl-rl[{name}]'`, or take it out of run.report_to."
             raise InputError(f"run.report_to names {name}, which is not installed. {fix}")
 

@@ -31,7 +31,8 @@ class SamplerChat:
     async def reply(self, request: ChatRequest) -> ChatReply:
         renderer = self._renderer
         prompt = renderer.encode(request.messages)
-        if (room := self._context - len(prompt)) < min(request.max_tokens, _SHORTEST_REPLY):
+        room = self._context - len(prompt)
+        if room < min(request.max_tokens, _SHORTEST_REPLY):
             raise ContextTooLong(f"its prompt has {len(prompt):,} tokens, and its context holds {self._context:,}")
         params = SamplingParams(
             max_tokens=min(request.max_tokens, room),
@@ -42,9 +43,10 @@ class SamplerChat:
         )
         turn = await (await self._sampler()).sample(Request(prompt, params, BASE_SLOT, request.seed, _group(request)))
         first_tokens: dict[str, float] = {}
-        for token, logprob in turn.top_logprobs[0].items() if turn.top_logprobs else ():
-            text = renderer.decode([token])
-            first_tokens[text] = first_tokens.get(text, 0.0) + math.exp(logprob)
+        if turn.top_logprobs:
+            for token, logprob in turn.top_logprobs[0].items():
+                text = renderer.decode([token])
+                first_tokens[text] = first_tokens.get(text, 0.0) + math.exp(logprob)
         spent = len(prompt) + len(turn.sampled_ids)
         return ChatReply(
             renderer.answer(prompt, turn.sampled_ids), turn.stop_reason == "length", spent, first_tokens or None
@@ -73,10 +75,10 @@ class FrozenModels:
 
     def open_chat(self, name: str, settings: ChatSettings) -> Chat:
         if settings.url:
-            self._servers.append((server := ServerChat(name, settings), settings))
-        self._meters.append(
-            meter := BudgetedChat(name, settings, server if settings.url else self._local(name, settings))
-        )
+            server = ServerChat(name, settings)
+            self._servers.append((server, settings))
+        meter = BudgetedChat(name, settings, server if settings.url else self._local(name, settings))
+        self._meters.append(meter)
         return meter
 
     def usage(self) -> dict[str, int]:

@@ -80,7 +80,8 @@ class ModelSpec:
     def read_adapter(self, name: str | Path | None) -> Adapter:
         if name is None:
             return BASE
-        if (saved := find_model(name)).adapter is None:
+        saved = find_model(name)
+        if saved.adapter is None:
             raise InputError(f'"{name}" is not an adapter. A full model goes in model.name.', "model.adapter")
         then, now = saved.weights.quantize, bits_of(self.meta_model.config)
         if saved.note and then != now:

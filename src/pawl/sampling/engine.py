@@ -91,7 +91,8 @@ class BuiltinSampler:
             while self._pending:
                 news, self._arrivals, self._forgotten = (self._arrivals, self._forgotten), [], []
                 for sequence in await self._model_thread(self._engine.step, *news):
-                    if (turn := self._pending.pop(sequence, None)) and not turn.done():
+                    turn = self._pending.pop(sequence, None)
+                    if turn and not turn.done():
                         turn.set_result(sequence.turn())
                 for watch in self._watchers.values():
                     watch()
@@ -222,7 +223,8 @@ class PlainEngine:
         """A batch has one adapter, and room for its longest prompt and answer in every row."""
         limits, prompts, batch = self._limits, dict[Tokens, int](), list[Sequence]()
         while self._waiting and len(batch) < limits.batch_size:
-            if not (sequence := self._waiting[0]).abandoned:
+            sequence = self._waiting[0]
+            if not sequence.abandoned:
                 wider = [*batch, sequence]
                 longest = max(len(row.prompt) for row in wider) + max(row.params.max_tokens for row in wider)
                 fits = len(wider) * longest <= limits.cache_tokens and sequence.snapshot is wider[0].snapshot

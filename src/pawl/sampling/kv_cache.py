@@ -156,7 +156,8 @@ class KvCache:
     def _follow(self, sequence: Sequence, path: _Path) -> None:
         """Extend `path` along as many of the sequence's tokens as the trie has already."""
         for token in sequence.tokens[len(path.slots) :]:
-            if (slot := self._children.get(_edge(sequence, path, token))) is None:
+            slot = self._children.get(_edge(sequence, path, token))
+            if slot is None:
                 break
             self._link(path, slot)
 
@@ -204,7 +205,8 @@ class KvCache:
         source = path.state
         if tensor is None:
             assert source is not None
-            self._unlist(target := source)
+            target = source
+            self._unlist(target)
         else:
             target = _State(tensor)
             self._state_count += 1

@@ -65,7 +65,8 @@ def reason_to_stop(sampled: list[int], params: SamplingParams, decode: Callable[
     """Whether the last token ends the answer. Every engine keeps to this one rule."""
     if sampled[-1] in params.stop_ids:
         return "eos"
-    if (strings := params.stop_strings) and len(sampled) >= params.min_tokens:
+    strings = params.stop_strings
+    if strings and len(sampled) >= params.min_tokens:
         recent = sampled[-max(len(string.encode()) for string in strings) - 1 :]  # a token is a byte or more
         before, now = decode(recent[:-1]), decode(recent)
         if any(now.count(string) > before.count(string) for string in strings):
@@ -107,7 +108,8 @@ def draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     if params.temperature not in (0, 1):
         logits /= params.temperature
     logprobs = logits.log_softmax(dim=-1)
-    if (penalty := params.repetition_penalty) != 1:
+    penalty = params.repetition_penalty
+    if penalty != 1:
         longest = max(len(sequence.tokens) for sequence in sequences)
         seen = _on(logits, np.stack([np.resize(sequence.tokens, longest) for sequence in sequences]))
         scores = logits.gather(1, seen)

@@ -110,11 +110,13 @@ class Service:
         return JSONResponse({"object": "list", "data": self.catalog.cards()})
 
     async def load(self, request: Request) -> Response:
-        await self.catalog.load(body := await read_body(request, LoadBody))
+        body = await read_body(request, LoadBody)
+        await self.catalog.load(body)
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
 
     async def unload(self, request: Request) -> Response:
-        self.catalog.unload(name := (await read_body(request, UnloadBody)).lora_name)
+        name = (await read_body(request, UnloadBody)).lora_name
+        self.catalog.unload(name)
         return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
 
     async def completions(self, request: Request) -> Response:

@@ -163,7 +163,8 @@ class Generator:
         for prompt in prompts:
             if not prompt:
                 raise Refusal("The prompt is empty.", param="prompt")
-            if (room := self._context - len(prompt)) < 1:
+            room = self._context - len(prompt)
+            if room < 1:
                 raise Refusal(
                     f"The prompt has {len(prompt)} tokens, and this model's context length is {self._context}."
                 )
@@ -200,10 +201,12 @@ class Generator:
                 ready.put_nowait(error)
 
         tasks = [asyncio.create_task(follow(*numbered)) for numbered in enumerate(sequences)]
-        self._waiting += (unfinished := len(tasks))
+        unfinished = len(tasks)
+        self._waiting += unfinished
         try:
             while unfinished:
-                if isinstance(piece := await ready.get(), Exception):
+                piece = await ready.get()
+                if isinstance(piece, Exception):
                     raise Refusal(f"The engine failed: {piece}", 500) from piece
                 unfinished -= piece.finish_reason is not None
                 yield piece

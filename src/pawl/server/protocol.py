@@ -78,9 +78,10 @@ class SamplingBody(Body):
     @model_validator(mode="before")
     @classmethod
     def _supported(cls, fields: Any) -> Any:
-        for name in _UNSUPPORTED if isinstance(fields, dict) else ():
-            if fields.get(name) and fields[name] != {"type": "text"}:
-                raise Refusal(f"pawl serve does not support {name}.", param=name)
+        if isinstance(fields, dict):
+            for name in _UNSUPPORTED:
+                if fields.get(name) and fields[name] != {"type": "text"}:
+                    raise Refusal(f"pawl serve does not support {name}.", param=name)
         return fields
 
     @field_validator("stop", mode="before")

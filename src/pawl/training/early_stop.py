@@ -155,8 +155,11 @@ def collapsed(metrics: Sequence[PairedScores], before: Answers, after: Answers, 
         result = compare(pairs, ALPHA)
         if result.high < -max(metric.tolerance, SCORE_FALL * pairs.width):
             return f"{metric.name} on the watch rows fell from {result.before:.3f} to {result.after:.3f}."
-    for name in FATAL_FAULTS if before else ():
-        if (limit := getattr(config, name)) is not None:
+    if not before:
+        return None
+    for name in FATAL_FAULTS:
+        limit = getattr(config, name)
+        if limit is not None:
             guard = fault_guard(name, before, after, max(limit, FAULT_RISE), ALPHA)
             if not guard.passed:
                 return (

@@ -54,7 +54,8 @@ def pack(examples: Iterable[Example], token_budget: int, shares_prefixes: bool) 
         group = list(same_prompt)
         fits_alone = extend(Pack(), group).tokens <= token_budget
         for part in [group] if fits_alone else [[example] for example in group]:
-            if (extended := extend(packs[-1], part)).tokens <= token_budget:
+            extended = extend(packs[-1], part)
+            if extended.tokens <= token_budget:
                 packs[-1] = extended
             else:
                 packs.append(extend(Pack(), part))

@@ -112,7 +112,8 @@ def plan_warm_start(loaded: Settings, spec: ModelSpec, splits: Splits | None) ->
     examples = _examples(demonstrations, settings, spec)
     history = {key for one in demonstrations for key in likenesses(one.row)}
     warm_start = WarmStart(config, settings, examples, {"sft": digest.hexdigest()}, loaded.written, history)
-    if (folder := warm_start.folder).manifest and not folder.failed_at_once():
+    folder = warm_start.folder
+    if folder.manifest and not folder.failed_at_once():
         check_resume(folder, config, warm_start.hashes, spec.base.revision)
     return warm_start
 

@@ -56,7 +56,8 @@ class Ledger:
         return (*self._names.get(first, (first,)), *(int(part) if part.isdecimal() else part for part in rest))
 
     def has(self, name: str) -> bool:
-        self._looked_for.add(key := self.key(name))
+        key = self.key(name)
+        self._looked_for.add(key)
         return self.source.get(key) is not None
 
     def get(self, name: str) -> Any:
@@ -65,7 +66,8 @@ class Ledger:
     def number(self, name: str) -> float:
         """0 if it has no value. A whole number stays an int."""
         try:
-            number = float(value := self.get(name) or 0)
+            value = self.get(name) or 0
+            number = float(value)
         except (TypeError, ValueError, OverflowError):
             number = math.nan
         if not math.isfinite(number) or value is True:
@@ -74,13 +76,15 @@ class Ledger:
 
     def is_on(self, name: str) -> bool:
         """The other tools read YAML 1.1, where `yes` and `off` are switches."""
-        if (switch := _SWITCHES.get(str(self.get(name) or False).lower())) is None:
+        switch = _SWITCHES.get(str(self.get(name) or False).lower())
+        if switch is None:
             raise self.error(name, "must be true or false.")
         return switch
 
     def text(self, name: str) -> str:
         """As typed, since a revision such as 1e10 is no number."""
-        if isinstance(value := self.get(name), list | dict):
+        value = self.get(name)
+        if isinstance(value, list | dict):
             raise self.error(name, "must be text.")
         return (self.has(name) and self.source.origin(self.key(name)).text) or ("" if value is None else str(value))
 
@@ -90,7 +94,8 @@ class Ledger:
         return value if isinstance(value, list) else [] if value is None else [value]
 
     def mapping(self, name: str) -> Mapping[Any, Any]:
-        if not isinstance(value := self.get(name) or {}, dict):
+        value = self.get(name) or {}
+        if not isinstance(value, dict):
             raise self.error(name, "must be a mapping (key: value).")
         return value
 
@@ -213,7 +218,8 @@ _AS_PAWL_DOES: dict[str, tuple[Any, ...]] = {
 
 
 def why_left(ledger: Ledger, key: Key) -> Left:
-    if (value := ledger.source.get(key)) in (None, {}, []):
+    value = ledger.source.get(key)
+    if value in (None, {}, []):
         return Left("It is empty.", matters=False)
     if value in _AS_PAWL_DOES.get(key[-1], ()):
         return Left("pawl does this anyway.", matters=False)

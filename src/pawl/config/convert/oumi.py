@@ -146,7 +146,8 @@ def from_oumi(ledger: Ledger) -> None:
     _model(ledger)
     _data(ledger)
     for tracker in ("wandb", "tensorboard"):
-        if ledger.has(name := f"training.enable_{tracker}"):
+        name = f"training.enable_{tracker}"
+        if ledger.has(name):
             ledger.put("run.report_to", ledger.written.get("run.report_to", []) + [tracker] * ledger.is_on(name), name)
     ledger.leave("pawl counts this in steps. Set run.save_steps.", "training.save_epoch", matters=False)
     hint = "rewritten from verl's signature as file.py:function" if is_verl else "as file.py:function"
@@ -164,7 +165,8 @@ def _model(ledger: Ledger) -> None:
     is_own = ledger.text("model.chat_template") == "auto"
     fix = "pawl has no templates by name. Name Oumi's Jinja file in model.chat_template."
     ledger.leave("pawl does this anyway." if is_own else fix, "model.chat_template", matters=not is_own)
-    if ledger.text(mixed := "training.mixed_precision_dtype").lower() in ("bf16", "fp16"):
+    mixed = "training.mixed_precision_dtype"
+    if ledger.text(mixed).lower() in ("bf16", "fp16"):
         ledger.put("model.dtype", "bfloat16" if ledger.text(mixed).lower() == "bf16" else "float16", mixed)
     else:
         ledger.leave("It is off.", mixed, matters=False)

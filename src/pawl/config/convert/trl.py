@@ -155,7 +155,8 @@ def carry_model(ledger: Ledger, kwargs: tuple[str, ...] = ("model_init_kwargs",)
     if ledger.has("chat_template_kwargs"):
         ledger.put("model.chat_template_kwargs", ledger.mapping("chat_template_kwargs"), "chat_template_kwargs")
     for bits in ("4bit", "8bit"):
-        if ledger.is_on(name := f"load_in_{bits}"):
+        name = f"load_in_{bits}"
+        if ledger.is_on(name):
             ledger.put("model.quantize", bits, name)
         else:
             ledger.leave("It is off.", name, matters=False)
@@ -166,7 +167,8 @@ def carry_model(ledger: Ledger, kwargs: tuple[str, ...] = ("model_init_kwargs",)
 def _dtype(ledger: Ledger) -> None:
     """There the weights have one type and the arithmetic may have another. Here the frozen base has one for both."""
     names = ("dtype", "bf16", "fp16")
-    stored = _DTYPES.get(written := ledger.text("dtype").removeprefix("torch."))
+    written = ledger.text("dtype").removeprefix("torch.")
+    stored = _DTYPES.get(written)
     mixed = "bfloat16" if ledger.is_on("bf16") else "float16" if ledger.is_on("fp16") else None
     if any(map(ledger.has, names)):
         unmixed = "float32" if ledger.has("bf16") and not written else "auto"
@@ -220,7 +222,8 @@ def carry_training(ledger: Ledger) -> None:
     for name in ("min_new_tokens", "min_tokens"):
         _number(ledger, "sampling.min_completion_length", f"generation_kwargs.{name}")
     for setting in ("train.mask_truncated_completions", "train.gradient_checkpointing", "run.log_completions"):
-        if ledger.has(name := setting.partition(".")[2]):
+        name = setting.partition(".")[2]
+        if ledger.has(name):
             ledger.put(setting, ledger.is_on(name), name)
     for carry in (_engine, _batch, _length, _schedule, _loss, _intervals, _destinations):
         carry(ledger)
@@ -244,12 +247,14 @@ def _engine(ledger: Ledger) -> None:
     ledger.leave("The chosen engine does not use it.", *unused, matters=False)
     if not ledger.is_on("use_vllm"):
         return ledger.put("sampling.engine", "builtin", "use_vllm")
-    if (mode := ledger.text("vllm_mode")) not in ("server", "colocate"):
+    mode = ledger.text("vllm_mode")
+    if mode not in ("server", "colocate"):
         raise ledger.error("vllm_mode", "must be server or colocate.")
     ledger.put("sampling.engine", f"vllm-{mode}", "use_vllm", "vllm_mode")
     if mode == "colocate":
         return _number(ledger, "sampling.gpu_memory_utilization", "vllm_gpu_memory_utilization")
-    if (host := ledger.text("vllm_server_host")) in ("", "0.0.0.0"):
+    host = ledger.text("vllm_server_host")
+    if host in ("", "0.0.0.0"):
         host = "127.0.0.1"
     url = ledger.text("vllm_server_base_url") or f"http://{host}:{ledger.number('vllm_server_port') or 8000}"
     ledger.put("sampling.urls", [url], *server)
@@ -261,7 +266,8 @@ def _batch(ledger: Ledger) -> None:
         return _number(ledger, "train.prompts_per_step", "train_batch_size")
     names = ("per_device_train_batch_size", "gradient_accumulation_steps", "num_generations")
     for name in names:
-        if not isinstance(count := ledger.number(name), int) or count < 1:
+        count = ledger.number(name)
+        if not isinstance(count, int) or count < 1:
             raise ledger.error(name, "must be a whole number above 0.")
     size, accumulation, group = (int(ledger.number(name)) for name in names)
     processes = group // math.gcd(size * accumulation, group)

@@ -99,7 +99,8 @@ class Socket:
         except TimeoutError:
             raise Unavailable(f"there was no reply within {timeout:g} s") from None
         except InvalidStatus as refusal:
-            if (status := refusal.response.status_code) == 429 or (status >= 500 and status != 501):
+            status = refusal.response.status_code
+            if status == 429 or (status >= 500 and status != 501):
                 raise Unavailable(f"the connection failed (HTTP {status})") from None
             fix = "Check env.url and env.api_key_env. For a server with only /reset and /step, set env.use: http."
             raise RunError(f"{url} refused a WebSocket at /ws (HTTP {status}). {fix}") from None
@@ -137,7 +138,7 @@ class Socket:
 def address(url: str, scheme: str, path: str = "") -> str:
     """`env.url` may be written with either scheme, and with or without /ws."""
     parts = urlsplit(url)
-    secure = "s" * (parts.scheme in ("https", "wss"))
+    secure = "s" if parts.scheme in ("https", "wss") else ""
     return parts._replace(scheme=scheme + secure, path=parts.path.removesuffix("/ws") + path).geturl()
 
 
@@ -218,7 +219,8 @@ class OpenEnvServer:
     def _hang_up(self, socket: Socket) -> None:
         if timer := self._idle.pop(socket, None):
             timer.cancel()
-        self._closing.add(task := asyncio.create_task(socket.close()))
+        task = asyncio.create_task(socket.close())
+        self._closing.add(task)
         task.add_done_callback(self._closing.discard)
 
 
@@ -273,7 +275,8 @@ def simplest(schema: Any) -> Any:
 
     def build(part: Any, depth: int) -> Any:
         nonlocal parts
-        if (parts := parts + 1) > _MAX_PARTS or depth > 20:
+        parts = parts + 1
+        if parts > _MAX_PARTS or depth > 20:
             raise ValueError("the schema requires too much")
         if "$ref" in part:
             return build(schema["$defs"][part["$ref"].rpartition("/")[2]], depth + 1)

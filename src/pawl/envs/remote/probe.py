@@ -172,7 +172,8 @@ async def probe(session: Session, templates: TaskTemplates, action: Action, sett
     accepted: list[StepResult] = []
     for seed in range(0 if tools else TRIALS):
         shown = await reset(seed)
-        if isinstance(result := await _step(session, action), StepResult):
+        result = await _step(session, action)
+        if isinstance(result, StepResult):
             accepted.append(result)
             if not is_seeded and (result.done or settings.use == "http" or settings.max_turns == 1):
                 _compare(templates, shown, [result, await _step(session, action)], volatile)

@@ -76,7 +76,8 @@ class TaskTemplates:
         own = task.system is not None
         source = task.system if own else system
         self._system = RowTemplate(source or "", f"{setting}.system" if own else "data.system", constants)
-        is_function = _FUNCTION.fullmatch(prompt := task.prompt or "")
+        prompt = task.prompt or ""
+        is_function = _FUNCTION.fullmatch(prompt)
         self._function = load_object(prompt) if is_function else None
         self._template = RowTemplate(prompt, f"{setting}.prompt", constants) if prompt and not is_function else None
         self._warn_once = WarnOnce(log)
@@ -84,7 +85,8 @@ class TaskTemplates:
     def opening(self, observation: Any, place: str) -> tuple[Message, ...]:
         """Raises InputError."""
         system = self._fill(self._system, observation, place)
-        if not (prompt := self._prompt(observation, place)).strip():
+        prompt = self._prompt(observation, place)
+        if not prompt.strip():
             raise InputError(f"{self.setting}.prompt makes an empty prompt of this observation.", place)
         user = {"role": "user", "content": prompt}
         return ({"role": "system", "content": system}, user) if system.strip() else (user,)
@@ -154,7 +156,8 @@ def without(observation: Any, fields: Collection[str] = ()) -> Any:
 
 def json_action(message: Message) -> Action:
     """The last JSON object outside the reasoning. Raises Rejected."""
-    if (action := last_json_object(spoken(message["content"]))) is None:
+    action = last_json_object(spoken(message["content"]))
+    if action is None:
         raise Rejected("the answer holds no JSON object")
     return _whole(action)
 
@@ -162,7 +165,8 @@ def json_action(message: Message) -> Action:
 def tool_actions(message: Message, tools: Tools) -> list[Action]:
     """Empty if the message is an answer. Raises Rejected."""
     schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
-    if len(calls := read_calls(message["content"], schemas)) > MAX_CALLS:
+    calls = read_calls(message["content"], schemas)
+    if len(calls) > MAX_CALLS:
         raise Rejected(f"at most {MAX_CALLS} calls can be made at once")
     actions: list[Action] = []
     for call in calls:

@@ -41,7 +41,8 @@ class HashSplitter:
             given.clear()
             self._spent.discard(side)
         for _ in range(0 if side in self._spent else MAX_RESETS):
-            key = prompt_key(row := await reset())
+            row = await reset()
+            key = prompt_key(row)
             if self._sides[key[0] % len(self._sides)] == side and key not in given.values():
                 if side != "train":
                     given[placeholder.place] = key
@@ -124,7 +125,8 @@ class _Group(Env):
         except Rejected as refusal:
             return self._connection.invalid(refusal)
         async with self._turn:
-            if (key := json.dumps(action)) not in self._steps:
+            key = json.dumps(action)
+            if key not in self._steps:
                 self._steps[key] = await self._score(action)
             return self._steps[key]
 
@@ -136,7 +138,8 @@ class _Group(Env):
             await self._confirm(*self._best)
         if isinstance(result, Rejected):
             return self._connection.invalid(result)
-        self.accepted.append(step := self._connection.last(self._held.task, result, result.reward))
+        step = self._connection.last(self._held.task, result, result.reward)
+        self.accepted.append(step)
         return step
 
     async def _confirm(self, reward: float, action: Action) -> None:

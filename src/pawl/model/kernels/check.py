@@ -225,7 +225,8 @@ class Trials:
 def choose_kernels(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> Kernels:
     if device.type not in ("cpu", "cuda"):
         return Kernels()
-    if not (reason := _why_not(sizes, device, dtype)):
+    reason = _why_not(sizes, device, dtype)
+    if not reason:
         try:
             return _compiled(device, dtype)
         except BuildError as error:  # the compiler has gone since they were checked

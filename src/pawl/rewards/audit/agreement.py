@@ -133,6 +133,7 @@ def _shares(reward: str | None, swaps: Sequence[Sequence[Group]]) -> Iterator[tu
 
 def _as_shown(reward: str, pair: Group) -> _Shown | None:
     """None if the judge did not rank them, or was shown them in different orders for different criteria."""
-    if (number := pair.episodes[0].notes.get(f"{reward}/shown_as")) is None:
+    number = pair.episodes[0].notes.get(f"{reward}/shown_as")
+    if number is None:
         return None
     return _Shown(pair.row, *(pair.episodes if number == 1 else reversed(pair.episodes)))

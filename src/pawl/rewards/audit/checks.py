@@ -154,7 +154,9 @@ def _escapes(total: Scale, evidence: Sequence[Evidence], row_type: str | None) -
         message = f"Junk goes unscored, so training never pushes against it: {', '.join(t.kind for t in escaping)}."
         fix = "Give an answer that cannot be read a low score. For a reward that raises on it, set `on_error: 0`."
         example = FindingExample.of(group.row, name, {trial.junk.kind: trial.episode})
-        yield Finding("warning", "unscored", name, row_type, message + f" Cause: {reason}" * bool(reason), fix, example)
+        if reason:
+            message += f" Cause: {reason}"
+        yield Finding("warning", "unscored", name, row_type, message, fix, example)
 
 
 _ENOUGH = 10
@@ -331,7 +333,8 @@ class Signal:
 
 
 def _mean(values: Iterable[float]) -> float | None:
-    return fmean(known) if (known := list(values)) else None
+    known = list(values)
+    return fmean(known) if known else None
 
 
 def _is_tied(scores: Sequence[float]) -> bool:

@@ -164,7 +164,8 @@ def _answers(record: Record) -> tuple[dict[str, Any], list[Any]]:
     first, second, *labels = (record.values[column] for column in columns)
     if first is None or second is None:
         raise InputError(f'"{columns[first is not None]}" is null. Fill it in or remove the pair.', record.place)
-    if (label := str(labels[0]).strip().removesuffix(".0") if labels else "1") not in ("1", "2"):
+    label = str(labels[0]).strip().removesuffix(".0") if labels else "1"
+    if label not in ("1", "2"):
         raise InputError(f"The label is {labels[0]!r:.40}. It must be 1 or 2: the better output.", record.place)
     others = {column: value for column, value in record.values.items() if column not in columns}
     return others, [first, second] if label == "1" else [second, first]

@@ -32,7 +32,8 @@ class Share:
     @classmethod
     def of(cls, outcomes: Sequence[float]) -> "Share | None":
         """Each is 0, 1, or a half for a tie. Halves vary less, so they leave the interval a little too wide."""
-        if not (count := len(outcomes)):
+        count = len(outcomes)
+        if not count:
             return None
         share, pull = sum(outcomes) / count, _Z**2 / count
         centre = (share + pull / 2) / (1 + pull)

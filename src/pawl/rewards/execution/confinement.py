@@ -152,7 +152,8 @@ def _filter(is_isolated: bool, supervised: int) -> list[Instruction]:
 
 
 def _by_argument(call: str, index: int, mask: int, values: list[int], matched: int, other: int) -> list[Instruction]:
-    if (number := _number(call)) is None:
+    number = _number(call)
+    if number is None:
         return []
     tests = [(_IF_EQUAL, len(values) - place, 0, value) for place, value in enumerate(values)]
     body = [(_LOAD, 0, 0, 16 + 8 * index), (_AND, 0, 0, mask), *tests, (_RETURN, 0, 0, other), (_RETURN, 0, 0, matched)]
@@ -169,7 +170,8 @@ def _forbid_new_privileges() -> None:
 
 
 def _architecture() -> tuple[int, int]:
-    if (found := _ARCHITECTURES.get(os.uname().machine)) is None or struct.calcsize("P") != 8:
+    found = _ARCHITECTURES.get(os.uname().machine)
+    if found is None or struct.calcsize("P") != 8:
         raise OSError(errno.ENOSYS, f"pawl has no filter for {os.uname().machine}")
     return found
 
@@ -184,7 +186,8 @@ def _numbers(calls: Calls) -> list[int]:
 
 def _call(number: int, *arguments: int | bytes | None) -> int:
     words = [ctypes.c_long(value) if isinstance(value, int) else value for value in (number, *arguments)]
-    if (result := _LIBC.syscall(*words)) < 0:
+    result = _LIBC.syscall(*words)
+    if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result
 

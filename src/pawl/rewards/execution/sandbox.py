@@ -38,7 +38,8 @@ def read_suite(cell: Any) -> Suite:
     parts = cell if isinstance(cell, list | tuple) else [cell]
     if not all(isinstance(part, str) for part in parts):
         raise ValueError("is not Python code, or a list of pieces of it")
-    tree = _parse(source := "\n".join(parts))
+    source = "\n".join(parts)
+    tree = _parse(source)
     nodes = list(ast.walk(tree))
     if not any(map(_can_fail, nodes)):
         raise ValueError("asserts nothing, so any answer would pass")
@@ -128,7 +129,8 @@ def find_landlock() -> Containment:
 
 def find_bubblewrap() -> Containment:
     """It is tried, as many containers forbid the namespaces that it needs."""
-    if (program := shutil.which("bwrap")) is None:
+    program = shutil.which("bwrap")
+    if program is None:
         raise SandboxUnavailable("bubblewrap is not installed")
     readable = [*_readable(), _HARNESS, _REFEREE, _CONFINEMENT]
     for size in (["--size", str(MAX_FILE)], []):  # which came with bubblewrap 0.7
@@ -231,7 +233,8 @@ async def _result(
             return RunResult("failed", f"printed more than {MAX_OUTPUT >> 20} MB")
         if not said.done():
             return RunResult("timed_out")
-        if (words := said.result().decode(errors="replace").strip()) == password:
+        words = said.result().decode(errors="replace").strip()
+        if words == password:
             return RunResult("passed")
         return RunResult("failed", words or "exited before the tests had ended")
     finally:

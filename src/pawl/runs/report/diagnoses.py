@@ -102,13 +102,16 @@ def _signal(steps: Sequence[Step]) -> Iterator[Diagnosis]:
             "train.learning_rate, or train for longer. A ranking judge's mean is always flat: go by held-out scores.",
         )
     names = dict.fromkeys(key for step in steps for key in step if key.startswith("reward/"))
-    for name in names if any(reward.values) else ():
-        if len(values := Curve(steps, name).values) >= 5 and not any(values):
-            yield Diagnosis(
-                "A reward never pays",
-                f'"{name.removeprefix("reward/")}" has averaged exactly 0 on all {len(values):,} steps.',
-                "If it is a penalty, all is well. If not, check that it reads the answers' format, or make it easier.",
-            )
+    if any(reward.values):
+        for name in names:
+            values = Curve(steps, name).values
+            if len(values) >= 5 and not any(values):
+                yield Diagnosis(
+                    "A reward never pays",
+                    f'"{name.removeprefix("reward/")}" has averaged exactly 0 on all {len(values):,} steps.',
+                    "If it is a penalty, all is well. "
+                    "If not, check that it reads the answers' format, or make it easier.",
+                )
 
 
 def _held_out(steps: Sequence[Step], watch: Sequence[Step], verdict: Verdict | None) -> Iterator[Diagnosis]:
@@ -181,7 +184,8 @@ def _numerics(steps: Sequence[Step]) -> Iterator[Diagnosis]:
             "Set model.dtype to bfloat16 or float32, or lower train.learning_rate.",
             dropped > 0.05 * len(steps),
         )
-    if (gap := Curve(steps, "logprob_gap").end) > 0.05:
+    gap = Curve(steps, "logprob_gap").end
+    if gap > 0.05:
         yield Diagnosis(
             "Sampler and trainer disagree",
             f"Their log-probabilities differ by {gap:.3f} nats a token, which makes the gradient noisier.",
@@ -190,7 +194,8 @@ def _numerics(steps: Sequence[Step]) -> Iterator[Diagnosis]:
 
 
 def _speed(steps: Sequence[Step]) -> Iterator[Diagnosis]:
-    if (stale := Curve(steps, "stale_share").end) > 0.1:
+    stale = Curve(steps, "stale_share").end
+    if stale > 0.1:
         yield Diagnosis(
             "Episodes go stale",
             f"{stale:.0%} of recent episodes were sampled, and then dropped as too old.",

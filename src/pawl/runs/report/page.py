@@ -38,7 +38,8 @@ class Headline:
 
 
 def headline(run: Run) -> Headline:
-    if (judged := run.judged) and (verdict := judged.verdict):
+    judged = run.judged
+    if judged and (verdict := judged.verdict):
         if judged.round is None:
             return Headline(verdict.verdict, verdict.verdict.capitalize(), _finding(verdict))
         incumbent = next(
@@ -158,7 +159,8 @@ class Findings:
 def leave_report(folder: Path) -> None:
     """Write the report of a run that is ending. A fault here must not hide how the run ended, so it only warns."""
     try:
-        write_page([run := read_run(folder)], run.path / FILE)
+        run = read_run(folder)
+        write_page([run], run.path / FILE)
     except Exception as error:
         log.warning("%s could not be written (%s: %s).", FILE, type(error).__name__, error)
 

@@ -65,7 +65,8 @@ class Run:
 
     def setting(self, key: str) -> Any:
         section, name = key.split(".")
-        return values.get(name) if isinstance(values := self.settings.get(section), Mapping) else None
+        values = self.settings.get(section)
+        return values.get(name) if isinstance(values, Mapping) else None
 
 
 def read_run(path: Path) -> Run:
@@ -98,7 +99,8 @@ def _trainings(run: RunFolder, damage: list[str]) -> Iterator[Training]:
         steps = list(read_lines(path / "metrics.jsonl", _step, damage))
         looks = list(read_lines(path / "watch.jsonl", _look, damage))
         verdict = _whole(path / "gate.json", _verdict, damage)
-        yield (training := Training(path, round or None, earlier_steps, steps, looks, verdict))
+        training = Training(path, round or None, earlier_steps, steps, looks, verdict)
+        yield training
         earlier_steps += training.last_step
 
 

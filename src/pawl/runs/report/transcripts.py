@@ -46,14 +46,16 @@ def sample_rollouts(run: Run, budget: int) -> Json:
 def sample_answers(run: Run, budget: int) -> Json:
     """Each kind of change gets an equal share of `budget`, so that a few regressions are not lost among the gains."""
     changes = defaultdict(list)
-    for pair in read_lines(run.judged.path / "answers.jsonl", _pair, run.damage) if run.judged else ():
-        changes[pair["change"]].append(pair)
+    if run.judged:
+        for pair in read_lines(run.judged.path / "answers.jsonl", _pair, run.damage):
+            changes[pair["change"]].append(pair)
     shown = []
     for pairs in changes.values():
         room = budget / len(changes)
         for pair in spread(pairs):
             shown.append(pair)
-            if (room := room - len(json.dumps(pair))) <= 0:
+            room = room - len(json.dumps(pair))
+            if room <= 0:
                 break
     counts = {change: len(pairs) for change, pairs in changes.items()}
     return {"pairs": sorted(shown, key=lambda pair: -abs(pair["gain"] or 0)), "counts": counts}
@@ -95,7 +97,8 @@ def _lines_after(file: BinaryIO, offset: int) -> Iterator[Json]:
         file.readline()
     for text in file:
         try:
-            if isinstance((line := json.loads(text))["step"], int):
+            line = json.loads(text)
+            if isinstance(line["step"], int):
                 yield line
         except DAMAGE:
             continue

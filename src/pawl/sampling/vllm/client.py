@@ -75,7 +75,8 @@ class VllmClient:
         """Whether it is now certain not to read the adapter's files."""
         if adapter not in self._known:
             return True
-        if (loading := self._loads.get(adapter)) and not (await asyncio.wait([loading], timeout=_BRIEF_TIMEOUT))[0]:
+        loading = self._loads.get(adapter)
+        if loading and not (await asyncio.wait([loading], timeout=_BRIEF_TIMEOUT))[0]:
             return False
         self._loads.pop(adapter, None)
         try:
@@ -105,14 +106,16 @@ class VllmClient:
                 self._absences += task is self._info
                 self._start_afresh()
 
-        self._tasks.add(task := asyncio.create_task(job))
+        task = asyncio.create_task(job)
+        self._tasks.add(task)
         task.add_done_callback(done)
         return task
 
     async def _ask(self) -> ServerInfo:
         try:
             bases = await self._brief.call("/v1/models", read=_bases)
-            if not (found := [base for base in bases if self._is_the_model(*base[:2])]):
+            found = [base for base in bases if self._is_the_model(*base[:2])]
+            if not found:
                 raise Unsuitable(
                     f"it serves {', '.join(base[0] for base in bases[:5]) or 'no model'}, not {self._model}. If those "
                     "are the same weights, give vLLM the second name with --served-model-name"
@@ -120,7 +123,9 @@ class VllmClient:
             name, _, context = found[0]
             mode = await find_mode(partial(self._post, self._endpoint, name))
         except Refused as refusal:
-            fix = ". Name the variable that holds its key in sampling.api_key_env" * (refusal.status in (401, 403))
+            fix = ""
+            if refusal.status in (401, 403):
+                fix = ". Name the variable that holds its key in sampling.api_key_env"
             raise Unsuitable(f"it refuses requests ({refusal}){fix}") from None
         if mode is None:
             raise Unsuitable("it reports logits in place of log-probabilities")

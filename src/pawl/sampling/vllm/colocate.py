@@ -172,7 +172,8 @@ class Colocated:
         news, self._arrivals, self._abandoned = (self._arrivals, self._abandoned), [], []
         self._announce_step()
         for key, ended in (await self._model_thread(self._vllm.step, *news)).items():
-            if (completion := self._pending.pop(key, None)) and not completion.done():
+            completion = self._pending.pop(key, None)
+            if completion and not completion.done():
                 completion.set_result(ended)
 
     def _announce_step(self) -> None:

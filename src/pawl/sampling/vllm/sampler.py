@@ -179,7 +179,7 @@ class AdapterFolder:
     """Several jobs can share a folder, and a server."""
 
     def __init__(self, folder: Path, model: Any, base: ModelConfig) -> None:
-        """`model` is the base, or its skeleton."""
+        """`model` is the base, or its meta model."""
         self.folder, self._model, self._base = folder.resolve(), model, base
         self._job, self._numbers = secrets.token_hex(6), itertools.count(1)
         self._made = [path for path in (self.folder, *self.folder.parents) if not path.exists()]
@@ -189,7 +189,8 @@ class AdapterFolder:
     def put(self, adapter: Adapter, version: int, dtype: torch.dtype) -> LoraRequest:
         number = next(self._numbers)
         name = f"pawl-{self._job}-{number}-v{version}"
-        self.held.add(lora_request := LoraRequest(number, name, self.folder / name))
+        lora_request = LoraRequest(number, name, self.folder / name)
+        self.held.add(lora_request)
         lora_request.folder.mkdir(parents=True)
         # Older vLLM gives every layer the same scale, so the scales go into the weights.
         unscaled = {
@@ -291,7 +292,8 @@ class VllmSampler:
         self._users[adapter] -= 1
         if adapter and not self._users[adapter]:
             del self._users[adapter]
-            self._retiring.add(task := asyncio.create_task(self._retire(adapter)))
+            task = asyncio.create_task(self._retire(adapter))
+            self._retiring.add(task)
             task.add_done_callback(self._retiring.discard)
 
     async def _retire(self, adapter: LoraRequest) -> None:

@@ -71,7 +71,8 @@ class DataParallelSampler:
 
     async def sample(self, request: Request) -> Turn:
         group = hash(request.prompt_ids) if request.group is None else request.group
-        if not (rank := group % self.replicas):
+        rank = group % self.replicas
+        if not rank:
             return await self._own.sample(request)
         if request.conversation is not None:
             self._conversations[request.conversation] = rank

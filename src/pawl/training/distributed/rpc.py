@@ -29,7 +29,8 @@ def joined() -> Iterator[Any]:
     try:
         if not dist.is_initialized():
             dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
-        dist.barrier(group := dist.new_group(backend="gloo", timeout=SILENCE))
+        group = dist.new_group(backend="gloo", timeout=SILENCE)
+        dist.barrier(group)
     except (RuntimeError, ValueError) as error:
         fix = "Check the launcher's addresses. With several network interfaces, set GLOO_SOCKET_IFNAME."
         raise RunError(f"The ranks cannot reach each other: {str(error).splitlines()[0]} {fix}") from error
@@ -85,8 +86,10 @@ class Link:
         try:
             with suppress(RuntimeError):
                 while None not in received:
-                    dist.recv(size := torch.tensor(0), self._peer, self._group)
-                    dist.recv(payload := torch.empty(int(size), dtype=torch.uint8), self._peer, self._group)
+                    size = torch.tensor(0)
+                    dist.recv(size, self._peer, self._group)
+                    payload = torch.empty(int(size), dtype=torch.uint8)
+                    dist.recv(payload, self._peer, self._group)
                     received = pickle.loads(payload.numpy().tobytes())
                     for message in filter(None, received):
                         self._deliver(pickle.loads(message))
