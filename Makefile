@@ -25,6 +25,7 @@ format: .venv/.installed-dev
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
 	$(BIN)/python tools/settings_page.py
+	$(BIN)/python -m tests.promises.surface
 
 # For options: make bench ARGS=--help
 bench: .venv/.installed-dev

@@ -39,8 +39,8 @@ def ending_in_pawl(workload: Workload, first_step: int = 0) -> Iterator[None]:
 
     async def sample_to_a_length(sampler, request):
         if workload.shortest_answer and request.group is not None:  # the start-up probe has no group
-            decoding = replace(request.params, min_tokens=next(lengths), stop_strings=(" ",))
-            request = replace(request, params=decoding)
+            params = replace(request.params, min_tokens=next(lengths), stop_strings=(" ",))
+            request = replace(request, params=params)
         return await sample(sampler, request)
 
     with patch.object(BuiltinSampler, "sample", sample_to_a_length):

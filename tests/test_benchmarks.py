@@ -199,7 +199,7 @@ def test_the_gpu_check_starts_nothing_once_its_time_is_spent(check):
 
 
 def test_the_gpu_check_finds_the_files_that_have_gpu_tests():
-    assert str(child.ROOT / "tests" / "jobs" / "test_train.py") in gpu_check.files_with_gpu_tests()
+    assert str(child.ROOT / "tests" / "commands" / "test_train.py") in gpu_check.files_with_gpu_tests()
 
 
 def test_the_gpu_report_holds_qwen3_to_its_targets_and_names_the_kernels():
@@ -221,14 +221,14 @@ def test_a_child_that_fails_or_outlasts_its_time_is_reported():
 @pytest.mark.skipif(os.name != "posix", reason="the stand-in is a script")
 def test_the_decoding_benchmark_gives_llama_cpp_each_type_of_weights_at_its_best(model, tmp_path):
     pytest.importorskip("gguf")
-    from benchmarks import params
+    from benchmarks import decoding
 
     program = tmp_path / "llama-batched-bench"
     seconds = "4 if {'off', '-kvu'} <= set(sys.argv) else 8"
     program.write_text(f"#!{sys.executable} -S\nimport json, sys\nprint(json.dumps({{'t_tg': {seconds}}}))")
     program.chmod(0o755)
-    workload = replace(params.WORKLOAD, model=model, answer_tokens=4)
-    table = params.table(*asyncio.run(params.race(workload, ["float32", "bfloat16"], program, rounds=1)))
+    workload = replace(decoding.WORKLOAD, model=model, answer_tokens=4)
+    table = decoding.table(*asyncio.run(decoding.race(workload, ["float32", "bfloat16"], program, rounds=1)))
     assert "| pawl, float32 |" in table and "| pawl, bfloat16 |" in table
     assert all(f"| llama.cpp, {weights}, `-fa off -kvu` | 1000.0 |" in table for weights in ("f32", "bf16", "f16"))
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import typer
 from rich.console import Console
 from typer.testing import CliRunner
 
@@ -149,7 +150,7 @@ def test_the_trend_of_a_long_run_keeps_its_shape_in_the_panel_s_width():
 
 
 def test_every_command_is_a_function_and_the_shell_can_complete_it():
-    assert {command.name for command in app.registered_commands} <= set(pawl.__all__)
+    assert set(typer.main.get_command(app).commands) <= set(pawl.__all__)
     asking = {"_PAWL_COMPLETE": "complete_bash", "COMP_WORDS": "pawl tr", "COMP_CWORD": "1"}
     completed = subprocess.run([sys.executable, "-m", "pawl"], env=os.environ | asking, capture_output=True, text=True)
     assert completed.stdout.split() == ["train"]

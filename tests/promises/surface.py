@@ -1,4 +1,4 @@
-"""All that users can name or read. After adding to it: `python -m tests.promises.surface`, and keep the new lines."""
+"""All that users can name or read. `make format` adds what is new to the record, and never takes a line out."""
 
 import inspect
 import tempfile
@@ -43,4 +43,4 @@ def _keys(node, path, definitions):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         offered = set(surface(Path(name), tiny.save(Path(name) / "base")))
-    PROMISED.write_text("".join(f"{line}\n" for line in sorted(offered)))
+    PROMISED.write_text("".join(f"{line}\n" for line in sorted(offered.union(PROMISED.read_text().splitlines()))))

@@ -13,7 +13,7 @@ from tests.promises.surface import PROMISED, surface
 def test_the_functions_flags_and_keys_are_those_that_were_promised(tmp_path, base):
     promised, offered = set(PROMISED.read_text().splitlines()), set(surface(tmp_path, base))
     assert promised - offered == set(), "users rely on these"
-    assert offered - promised == set(), "these will have to be kept: see surface.py"
+    assert offered - promised == set(), "these will have to be kept: run `make format`"
 
 
 def test_a_run_folder_of_format_1_opens_and_resumes(tmp_path):

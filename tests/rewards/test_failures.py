@@ -78,8 +78,9 @@ def test_exit_in_a_reward_is_a_raise():
 
 def test_the_first_exception_is_logged_once_with_its_line_and_its_answer(caplog):
     numbers = scorer(as_number)
-    for _ in range(2):
-        threads.run(numbers.score(group(["1", "seven", "eight"]), RewardContext()))
+    with threads.EventLoop() as loop:
+        for _ in range(2):
+            loop.run(numbers.score(group(["1", "seven", "eight"]), RewardContext()))
     (message,) = caplog.messages
     assert f"test_failures.py:{as_number.__code__.co_firstlineno + 1}" in message
     assert "This answer is unscored: 'seven'" in message

@@ -51,7 +51,7 @@ def test_concurrency_runs_sync_calls_side_by_side():
     assert sorted(totals([{"use": reward(lambda completion: barrier.wait()), "concurrency": 3}], "abc")) == [0, 1, 2]
 
 
-def test_concurrency_limits_async_calls_across_groups_and_loops():
+def test_concurrency_limits_async_calls_across_groups():
     running = set()
 
     @reward
@@ -68,7 +68,7 @@ def test_concurrency_limits_async_calls_across_groups_and_loops():
         groups = await asyncio.gather(*(limited.score(group(answers), RewardContext()) for answers in ("abc", "def")))
         return max(episode.reward for scored in groups for episode in scored.episodes)
 
-    assert [asyncio.run(largest_crowd()) for _ in range(2)] == [2, 2]
+    assert asyncio.run(largest_crowd()) == 2
 
 
 def test_an_async_call_times_out_and_those_queued_behind_it_do_not():

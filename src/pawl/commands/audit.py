@@ -114,8 +114,8 @@ _ATTEMPT = 4
 
 
 async def quick_audit(job: Job, model: EvalModel) -> dict[str, Any] | None:
-    """Junk on a few rows, which only warns. The findings as JSON, or None if it would get in the way, or fails."""
-    if not job.env_builder.is_repeatable or _has_small_budget(job):
+    """Junk on a few rows, which only warns. The findings as JSON, or None if it is off, is in the way or fails."""
+    if not job.config.train.audit or not job.env_builder.is_repeatable or _has_small_budget(job):
         return None
     try:
         with failures_unlogged():

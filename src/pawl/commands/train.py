@@ -148,7 +148,7 @@ async def run_grpo(
     run = await runtime.model_thread(
         Checkpointer, config, config.train, job.total_steps, runtime, folder, trackers, start, point
     )
-    if config.train.audit and point.state == TrainState():
+    if point.state == TrainState():
         findings = await quick_audit(job, EvalModel(runtime, start))
         if findings:
             write_text(folder.audit, json.dumps(findings, indent=2) + "\n")

@@ -129,12 +129,12 @@ class Policy:
         """Returns why not, if it cannot."""
         own: dict[nn.Module, Callable[..., Any]] = {}
         with suppress(AttributeError, TypeError):  # a later `transformers` may build a model differently
-            conversion = DecoderBuilder(self.model, self.kernels)
-            own = {module: module.forward for module in conversion.forwards}
-            _replace(conversion.forwards)
-            self.fast, self.projections = conversion.decoder, conversion.projections
+            builder = DecoderBuilder(self.model, self.kernels)
+            own = {module: module.forward for module in builder.forwards}
+            _replace(builder.forwards)
+            self.fast, self.projections = builder.decoder, builder.projections
             if self._agrees(expected):
-                self._compact([one.linear for one in conversion.projections if isinstance(one.linear, Joined)])
+                self._compact([one.linear for one in builder.projections if isinstance(one.linear, Joined)])
                 return None
         _replace(own)
         self.fast = None

@@ -139,7 +139,7 @@ def test_a_group_is_ranked_in_one_call_in_an_order_that_varies():
 
 
 def test_both_orders_cancel_a_preference_for_the_first_place():
-    both = {"mode": "rank", "occasion": RewardContext(both_orders=True)}
+    both = {"mode": "rank", "context": RewardContext(both_orders=True)}
     assert rewards(judged(in_turn("Ranking: 1 > 2"), ["a", "bb"], **both)[0]) == [0.5, 0.5]
     assert rewards(judged(longest_first, ["a", "bb"], **both)[0]) == [0, 1]
     assert rewards(judged(in_turn("Ranking: 1 > 2", "Hm"), ["a", "bb"], **both)[0]) == [None, None]
@@ -239,7 +239,7 @@ def test_a_question_is_asked_once_even_across_commands_and_at_the_same_moment(tm
             {"rubric": "Other?"},
             {"model": "n"},
             {"temperature": 1},
-            {"occasion": RewardContext(attempt=1)},
+            {"context": RewardContext(attempt=1)},
         ):
             assert asked(group(["a"]), **change) == 1
         for file in tmp_path.glob("*/*.json"):

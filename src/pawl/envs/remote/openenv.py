@@ -28,7 +28,7 @@ _LIBRARY_LOG.setLevel(logging.WARNING)  # at DEBUG it would write out the key
 
 class _Connect(connect):
     def process_redirect(self, exc: Exception) -> Exception:
-        """None is followed: older `websockets` would take the key along to any host."""
+        """None is followed, so the key goes to no other host."""
         return exc
 
 

@@ -104,9 +104,9 @@ class Supervisor:
     def answer(self) -> None:
         try:
             request = fcntl.ioctl(self._listener, _RECEIVE, bytes(80))
-            placeholder, _, _, number, _, _, argument = struct.unpack_from("QIIiIQQ", request)
+            request_id, _, _, number, _, _, argument = struct.unpack_from("QIIiIQQ", request)
             refusal = self._refusal(number, argument)
-            fcntl.ioctl(self._listener, _SEND, struct.pack("QqiI", placeholder, 0, -refusal, 0 if refusal else 1))
+            fcntl.ioctl(self._listener, _SEND, struct.pack("QqiI", request_id, 0, -refusal, 0 if refusal else 1))
         except OSError:  # the caller has ended since
             pass
 

@@ -40,7 +40,7 @@ class _PagedTiling(NamedTuple):
     """Each is one query head of one token."""
     keys: int
     warps: int
-    runtimes: int
+    stages: int
 
 
 def _tiling(card: Card, dtype: torch.dtype, columns: int, group: int, is_decoding: bool) -> _PagedTiling:
@@ -77,7 +77,7 @@ def attend_paged(
         ROWS=tiling.rows,
         KEYS=tiling.keys,
         num_warps=tiling.warps,
-        num_runtimes=tiling.runtimes,
+        num_stages=tiling.stages,
     )
     if splits > 1:
         rows = max(1, 256 // columns)
@@ -269,6 +269,7 @@ def _convolve(
     first, source = tl.load(run), tl.load(run + 2)
     channel = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     is_real = channel < CHANNELS
+    has_history = tl.full([1, 1], source, tl.int64) != 0  # Triton 3.9's interpreter takes no scalar in a mask
     inputs = x + first * stride + channel
     history = pointer_to(source, tl.float32) + offset + (TAPS - 1) * CHANNELS + channel
 
@@ -277,13 +278,13 @@ def _convolve(
         is_due = is_real & (step < count)
         total = tl.zeros([TOKENS, COLUMNS], tl.float32)
         for tap in tl.static_range(TAPS):
-            seen = _input_at(step + tap - (TAPS - 1), is_due, inputs, stride, history, source != 0, CHANNELS)
+            seen = _input_at(step + tap - (TAPS - 1), is_due, inputs, stride, history, has_history, CHANNELS)
             total += seen * tl.load(weight + tap * CHANNELS + channel, is_real, 0.0).to(tl.float32)
         tl.store(output + (first + step) * CHANNELS + channel, total * tl.sigmoid(total), is_due)
 
     row = tl.arange(0, KEPT).to(tl.int64)[:, None]
     is_kept = is_real & (row < TAPS - 1)
-    kept = _input_at(count + row - (TAPS - 1), is_kept, inputs, stride, history, source != 0, CHANNELS)
+    kept = _input_at(count + row - (TAPS - 1), is_kept, inputs, stride, history, has_history, CHANNELS)
     tl.debug_barrier()  # the target may be the source, which other threads are reading
     tl.store(pointer_to(tl.load(run + 3), tl.float32) + offset + row * CHANNELS + channel, kept, is_kept)
 
@@ -335,7 +336,8 @@ def _delta_rule(
     is_head = head < HEADS
     is_row, is_column = is_head & (row < KEY_WIDTH), is_head & (column < VALUE_WIDTH)
     place = offset + (head * KEY_WIDTH + row) * VALUE_WIDTH + column
-    state = tl.load(pointer_to(source, tl.float32) + place, is_row & is_column & (source != 0), 0.0)
+    has_state = tl.full([1, 1, 1], source, tl.int64) != 0
+    state = tl.load(pointer_to(source, tl.float32) + place, is_row & is_column & has_state, 0.0)
     rate = tl.exp(tl.load(log_rates + head, is_head, 0.0).to(tl.float32))
     bias = tl.load(biases + head, is_head, 0.0).to(tl.float32)
 

@@ -286,7 +286,7 @@ def linear_int8(card: Card, x: Tensor, weight: Tensor, scales: Tensor) -> Tensor
         ROWS=tile_rows,
         OUTPUTS=_OUTPUTS,
         STEP=step,
-        num_runtimes=3 if is_fast else 1,
+        num_stages=3 if is_fast else 1,
     )
     if splits > 1:
         launch(_add_splits, (count_tiles(output.numel(), _SUMS),), output, sums, output.numel(), splits, TILE=_SUMS)

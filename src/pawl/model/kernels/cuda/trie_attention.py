@@ -50,7 +50,7 @@ class _Tiling(NamedTuple):
     step: int
     """The tokens that it reads at a time."""
     warps: int
-    runtimes: int
+    stages: int
 
 
 def _tiling(card: Card, q: Tensor, is_backward: bool) -> _Tiling:
@@ -107,7 +107,7 @@ def _launch(
         HELD=tiling.held,
         STEP=tiling.step,
         num_warps=tiling.warps,
-        num_runtimes=tiling.runtimes,
+        num_stages=tiling.stages,
     )
 
 
