@@ -1,3 +1,4 @@
+import inspect
 import json
 import re
 import shlex
@@ -9,6 +10,7 @@ import typer
 from ruamel.yaml import YAML
 from typer.testing import CliRunner
 
+import pawl
 from pawl.cli.main import app
 from pawl.config.load import load_config
 from tools import settings_page
@@ -30,6 +32,38 @@ def commands(page):
     )
     plain = (re.sub(r" \[(--[^]]*)\]", r" \1", re.split(" > | && ", match[1])[0]) for match in found if match)
     return [[word for word in shlex.split(text, comments=True) if word != "&"] for text in plain]
+
+
+def sections(name):
+    """The text under each `## ` heading."""
+    parts = re.split(r"^## (.*)", (ROOT / "docs" / name).read_text(), flags=re.MULTILINE)
+    return dict(zip(parts[1::2], parts[2::2], strict=True))
+
+
+def test_the_command_reference_has_every_command_with_exactly_its_options():
+    documented = {
+        heading.removeprefix("pawl "): set(re.findall(r"`(--[a-z-]+)", text))
+        for heading, text in sections("commands.md").items()
+        if heading.startswith("pawl ")
+    }
+    assert documented == {
+        name: {option for parameter in command.params for option in parameter.opts if option.startswith("--")}
+        for name, command in typer.main.get_command(app).commands.items()
+    }
+
+
+@pytest.mark.parametrize("name", pawl.__all__)
+def test_the_python_reference_has_every_export_with_its_arguments_and_results(name):
+    exported = getattr(pawl, name)
+    if not inspect.isfunction(exported):
+        assert f"`pawl.{name}`" in (ROOT / "docs/python.md").read_text()
+        return
+    text = sections("python.md")[f"pawl.{name}"]
+    written = re.search(rf"^pawl\.{name}\((.*?)\)$", text, re.MULTILINE | re.DOTALL)[1]
+    assert re.findall(r"(?:^|,)\s*\*?(\w+)", written) == list(inspect.signature(exported).parameters)
+    surface = (ROOT / "tests/promises/surface.txt").read_text()
+    attributes = re.findall(rf"^pawl\.{name}\(\)\.(\w+)$", surface, re.MULTILINE)
+    assert [attribute for attribute in attributes if not re.search(rf"`{attribute}[`(]", text)] == []
 
 
 def test_the_settings_page_is_current():
