@@ -85,6 +85,24 @@ def test_products_of_any_shape_are_right_and_the_same_on_any_number_of_threads(s
     torch.testing.assert_close(on_three, products(Kernels()), atol=1e-3, rtol=1e-4)
 
 
+@pytest.mark.parametrize(("outputs", "inputs"), [(16, 32), (208, 576), (97, 576), (48, 40)])
+@pytest.mark.parametrize("rank", [0, 16, 48])
+def test_a_token_s_product_in_bfloat16_is_right_and_the_same_in_any_batch(outputs, inputs, rank):
+    """Where there are matrix units, the first two shapes use them."""
+    kernels = kernels_for(torch.bfloat16)
+    torch.manual_seed(0)
+    shapes = (37, inputs), (outputs, inputs), (outputs,), (37, rank), (outputs, rank)
+    x, weight, bias, low, up = (torch.randn(shape).bfloat16() for shape in shapes)
+
+    def product(rows):
+        return kernels.linear(x[rows], weight, bias, Update(low[rows], up) if rank else None)
+
+    exact = x.float() @ weight.float().T + low.float() @ up.float().T + bias
+    torch.testing.assert_close(product(slice(None)).float(), exact, atol=1e-3, rtol=2**-8)
+    for rows in (slice(5, 6), slice(16), slice(20, 37)):
+        assert torch.equal(product(rows), product(slice(None))[rows])
+
+
 def test_only_a_weight_that_loses_nothing_is_narrowed():
     weight = torch.randn(3000, 8).bfloat16().float()
     assert kernels_for(torch.float32).stored(weight).dtype == torch.bfloat16

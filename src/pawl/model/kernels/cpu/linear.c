@@ -140,8 +140,78 @@ INLINE void linear_as(const Linear *p, int format) {
   free(x);
 }
 
+#if HAS_BFLOAT16_DOT && defined(__AMX_BF16__) && defined(__linux__)
+#define HAS_AMX 1
+#include <sys/syscall.h>
+#include <unistd.h>
+
+// On Intel's matrix units (AMX), one instruction multiplies 16 weight rows, as they lie, by 16 tokens.
+enum { SIDE = 16 };
+static int may_use_amx;
+
+__attribute__((constructor)) static void request_amx(void) {
+  enum { ARCH_REQ_XCOMP_PERM = 0x1023, XFEATURE_XTILEDATA = 18 };
+  may_use_amx = syscall(SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) == 0;
+}
+
+// Tile 0 holds the sums. Tiles 1 and 2 take 32 inputs of the weight and of x; 3 and 4 take 16 ranks of `up` and `low`.
+static const struct {
+  uint8_t palette, reserved[15];
+  uint16_t row_bytes[16];
+  uint8_t rows[16];
+} TILE_SHAPES = {1, {0}, {64, 64, 64, 32, 64}, {SIDE, SIDE, SIDE, SIDE, SIDE / 2}};
+
+// As [tokens / SIDE][width / 2][SIDE], where an entry is a pair of neighbouring inputs. The padding is not set:
+// it reaches only sums that are dropped.
+static float *pairs_by_token(const element *x, i64 tokens, i64 width) {
+  i64 pairs = width / 2;
+  float *to = floats(CEIL_DIV(tokens, SIDE) * SIDE * pairs);
+  for (i64 t = 0; t < tokens; t += SIDE)
+    transpose(x + t * width, 0, pairs, MIN(SIDE, tokens - t), pairs, to + t * pairs, SIDE);
+  return to;
+}
+
+static void linear_on_amx(const Linear *p) {
+  float *x = pairs_by_token(p->x, p->tokens, p->inputs), *low = pairs_by_token(p->low, p->tokens, p->rank);
+  i64 lines_a_step = CEIL_DIV(SIDE, CEIL_DIV(p->tokens, SIDE));
+  float sums[SIDE][SIDE], by_token[SIDE][SIDE];
+  _tile_loadconfig(&TILE_SHAPES);
+#pragma omp for schedule(guided, 2)
+  for (i64 output = 0; output < p->outputs; output += SIDE) {
+    const element *weight = (const element *)p->weight + output * p->inputs, *ahead = weight + SIDE * p->inputs;
+    for (i64 i = 0; i < SIDE * p->rank; i += 32) __builtin_prefetch(p->up + (output + SIDE) * p->rank + i);
+    for (i64 token = 0; token < p->tokens; token += SIDE) {
+      _tile_zero(0);
+      for (i64 i = 0; i < p->inputs; i += 32) {
+        for (i64 line = 0; line < lines_a_step; line++, ahead += 32) __builtin_prefetch(ahead, 0, 2);
+        _tile_loadd(1, weight + i, 2 * p->inputs);
+        _tile_loadd(2, x + (token * p->inputs + i * SIDE) / 2, 64);
+        _tile_dpbf16ps(0, 1, 2);
+      }
+      for (i64 i = 0; i < p->rank; i += 16) {
+        _tile_loadd(3, p->up + output * p->rank + i, 2 * p->rank);
+        _tile_loadd(4, low + (token * p->rank + i * SIDE) / 2, 64);
+        _tile_dpbf16ps(0, 3, 4);
+      }
+      _tile_stored(0, sums, 64);
+      transpose(sums, 0, SIDE, SIDE, SIDE, *by_token, SIDE);
+      for (i64 t = 0; t < MIN(SIDE, p->tokens - token); t++) {
+        if (p->bias) *(vector *)by_token[t] += vector_at(p->bias + output);
+        write_row(by_token[t], SIDE, 1, p->y + (token + t) * p->outputs + output);
+      }
+    }
+  }
+  _tile_release();
+  free(x);
+  free(low);
+}
+#endif
+
 // y = x @ weight.T + low @ up.T + bias. The rank is a multiple of 16.
 void linear(const Linear *p) {
+#ifdef HAS_AMX
+  if (may_use_amx && p->outputs % SIDE == 0 && p->inputs % 32 == 0) return linear_on_amx(p);
+#endif
   if (IS_NARROW || p->is_narrow)
     linear_as(p, HAS_BFLOAT16_DOT ? WHOLE_PAIRS : SPLIT_PAIRS);
   else
