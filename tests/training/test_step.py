@@ -99,7 +99,7 @@ def test_kl_is_zero_at_the_starting_adapter_and_then_grows():
 
 
 @pytest.mark.parametrize("setting", ["lora.dropout=0", "lora.dropout=0.5"])
-@pytest.mark.parametrize("architecture", ["gpt2", "phi3"])
+@pytest.mark.parametrize("architecture", ["gpt2", "phi3", "cohere"])
 def test_dropout_leaves_the_ratio_at_one(architecture, setting):
     learner = learner_for(setting, "train.gradient_checkpointing=true", policy=Policy(tiny.model(architecture)))
     report = learner.step([example(learner, range(5, 15), range(20, 30), 1.0)], 1e-3)
