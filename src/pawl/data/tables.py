@@ -40,7 +40,10 @@ def read_table(text: str, name: str, columns: Collection[str]) -> list[Record]:
     rows = [(line, cells) for line, cells in rows if line >= header_line]
     if delimiter == ";":  # which spreadsheets choose where the comma is the decimal mark
         _warn_of_decimal_commas(rows, name)
-    return table_records(rows, name) if rows else []
+    if not rows:
+        return []
+    _refuse_shifted_rows(rows, name)
+    return table_records(rows, name)
 
 
 def count_named(cells: Iterable[str], columns: Collection[str]) -> int:
@@ -87,6 +90,21 @@ def _rows(text: str, name: str, **dialect: Any) -> Iterator[tuple[int, list[str]
         raise InputError(cause, f"{name}:{line}") from None
 
 
+def _refuse_shifted_rows(rows: list[tuple[int, list[str]]], name: str) -> None:
+    """Where rows may end in a blank cell, one cell too many can be `1,250` unquoted, and not just a stray delimiter."""
+    (header_line, header), *body = rows
+    width = len(header)
+    if any(len(cells) == width and not cells[-1].strip() for _, cells in body):
+        for line, cells in body:
+            if len(cells) > width:
+                raise _too_many_cells(width, header_line, f"{name}:{line}")
+
+
+def _too_many_cells(width: int, header_line: int, place: str) -> InputError:
+    cause = f"This row has more cells than the {width} of the header on line {header_line}."
+    return InputError(f"{cause} Quote text that holds the delimiter, or name the column.", place)
+
+
 def _warn_of_decimal_commas(rows: list[tuple[int, list[str]]], name: str) -> None:
     """1,234 may be a fraction, a thousand or a list of two, so the text is not changed."""
     numbers = ((line, cell) for line, cells in rows for cell in cells if _DECIMAL_COMMA.fullmatch(cell))
@@ -111,8 +129,7 @@ def table_records(rows: list[tuple[int, list[str]]], name: str) -> list[Record]:
             oddities.setdefault("the header is repeated, and was skipped", line)
             continue
         if any(cell.strip() for cell in cells[width:]):
-            cause = f"This row has more cells than the {width} that the header on line {header_line} names."
-            raise InputError(f"{cause} Quote text that holds the delimiter, or name the column.", f"{name}:{line}")
+            raise _too_many_cells(width, header_line, f"{name}:{line}")
         if len(cells) < width:
             oddities.setdefault("there are fewer cells than columns, so the last were left empty", line)
         values = dict(zip(names, cells + [""] * (width - len(cells)), strict=False))
