@@ -9,11 +9,10 @@ from pawl.config.load import load_config
 from pawl.errors import RunError
 from pawl.model.lora import BASE, tensors
 from pawl.model.policy import Policy
+from pawl.training.losses import LOSSES
 from pawl.training.packing import Example
 from pawl.training.step import Learner
 from tests import tiny
-
-LOSSES = ["dapo", "grpo", "dr_grpo", "gspo", "cispo"]
 
 
 def learner_for(*overrides, policy=None, reference=BASE):

@@ -304,7 +304,7 @@ class TrainConfig(OptimizerSettings):
     @field_validator("score_centering")
     @classmethod
     def _replaces_a_clip(cls, centers: bool, info: ValidationInfo) -> bool:
-        if centers and (loss_type := info.data.get("loss_type")) in ("gspo", "cispo"):
+        if centers and (loss_type := info.data.get("loss_type")) not in (None, "dapo", "grpo", "dr_grpo"):
             raise ValueError(
                 f"replaces the ratio that makes {loss_type} what it is. Use dapo, grpo or dr_grpo with it."
             )
