@@ -36,6 +36,18 @@ def test_an_extension_that_is_worse_leaves_the_promoted_model_and_its_evidence(p
     ]
 
 
+def test_the_report_and_the_gate_know_of_the_model_that_an_extension_did_not_replace(project):
+    first = pawl.train(project, f"gate.metrics={deciding(project)}")
+    drifted = f"rewards.0.use={project.parent}/rewards.py:high_tokens"
+    second = pawl.train(project, "train.max_steps=20", drifted, resume=True)
+    promoted = first.verdict.metrics["low_tokens"]
+    page = (first.run_dir / "report.html").read_text()
+    assert "promoted earlier stays" in page and f"from {promoted.before:.3f} to {promoted.after:.3f}" in page
+
+    again = pawl.gate(project, f"gate.metrics={deciding(project)}", candidate=second.candidate)
+    assert again.metrics["low_tokens"].before == promoted.after != promoted.before
+
+
 def test_an_extension_that_fails_or_has_no_gate_leaves_it_too(project):
     run_dir = pawl.train(project).run_dir
     kept = handed_over(run_dir)

@@ -179,7 +179,7 @@ def gate(
     config: ConfigFile,
     candidate: Annotated[str, typer.Option(metavar="MODEL", help=MODEL_HELP)],
     overrides: Overrides = None,
-    incumbent: Annotated[str | None, typer.Option(metavar="MODEL", help="Default: the config's model.")] = None,
+    incumbent: Annotated[str | None, typer.Option(metavar="MODEL", help="The model to beat.")] = None,
     json: Json = False,
 ) -> None:
     """Decide whether the candidate is better than the incumbent. Exits 3 unless it is promoted."""

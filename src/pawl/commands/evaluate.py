@@ -107,18 +107,30 @@ def gate(
 ) -> Verdict:
     """Compare two models on the config's held-out rows.
 
-    The incumbent defaults to the config's warm start if that has been trained, or else to the model that it names.
+    For a run's `candidate/`, the incumbent defaults to the model that the run promoted. For any other, it is the
+    config's warm start if that has been trained, or else the model that the config names.
     """
     with open_job(config, overrides, rewards, metrics, rows, eval_rows) as job:
         job.require_held_out_rows()
         if leak := leak_into(job.confirm, candidate):
             raise InputError(f"{leak} Gate it on rows that it has not seen: set data.eval.")
-        warm = RunFolder(job.config.run_dir).warm_start()
-        if incumbent is None and job.config.sft and warm.adapter.is_dir():
-            log.info("The incumbent is the warm start in %s.", warm.path)
-            incumbent = warm.adapter
-        pair = resolve_model(job, incumbent), resolve_model(job, candidate)
+        pair = resolve_model(job, incumbent or _default_incumbent(job, candidate)), resolve_model(job, candidate)
         return job.loop.run(_load_and_gate(job, pair, _run_of(candidate, job)))
+
+
+def _default_incumbent(job: Job, candidate: str | Path) -> Path | None:
+    """None is the model that the config names."""
+    folder = user_path(candidate).resolve()
+    run = RunFolder.holding(folder)
+    if run and folder == run.candidate:
+        log.info("The incumbent is the model that this run promoted, in %s.", run.adapter)
+        return run.adapter
+    warm = RunFolder(job.config.run_dir).warm_start()
+    if job.config.sft and warm.adapter.is_dir():
+        log.info("The incumbent is the warm start in %s.", warm.path)
+        return warm.adapter
+    log.info("The incumbent is %s.", job.config.model.adapter or job.config.model.name)
+    return None
 
 
 async def _load_and_gate(job: Job, pair: Sequence[ModelSource], run: RunFolder | None) -> Verdict:

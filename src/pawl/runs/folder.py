@@ -41,7 +41,8 @@ class RunFolder:
         self._answers = path / "answers.jsonl"
         self._manifest = path / "run.json"
         self._gate = path / "gate.json"
-        self._promotion = path / "promoted.json"
+        self.earlier_promotion = path / "promoted.json"
+        """The verdict that promoted `adapter/`, once it is no longer the latest."""
 
     @classmethod
     def holding(cls, folder: Path) -> "RunFolder | None":
@@ -141,15 +142,15 @@ class RunFolder:
 
     def read_promotion(self) -> Verdict | None:
         """The verdict that promoted `adapter/`, if one did. Later ones may speak of `candidate/`."""
-        if self._promotion.exists():
-            return Verdict.from_json(read_json(self._promotion))
+        if self.earlier_promotion.exists():
+            return Verdict.from_json(read_json(self.earlier_promotion))
         verdict = self.read_verdict()
         return verdict if verdict and verdict.promoted else None
 
     def withdraw_verdict(self) -> None:
         """It speaks of an earlier adapter or other settings. A promoted model stays, and so does its evidence."""
         if promotion := self.read_promotion():
-            write_text(self._promotion, json.dumps(promotion.to_json(), indent=2) + "\n")
+            write_text(self.earlier_promotion, json.dumps(promotion.to_json(), indent=2) + "\n")
         else:
             remove_folder(self.model)
         self._gate.unlink(missing_ok=True)
@@ -159,7 +160,7 @@ class RunFolder:
         """Once it is promoted. If a kill leaves `candidate/` behind, all this can be done again."""
         with staged_folder(self.adapter) as staged:
             shutil.copytree(self.candidate, staged, dirs_exist_ok=True)
-        self._promotion.unlink(missing_ok=True)
+        self.earlier_promotion.unlink(missing_ok=True)
         remove_folder(self.candidate)
 
     def failed_at_once(self) -> bool:
@@ -179,7 +180,7 @@ class RunFolder:
                 cause = f"This folder belongs to `pawl {manifest['command']}`. Choose another run.dir."
                 raise InputError(cause, str(self.path))
             if not resume and not self.failed_at_once():
-                fix = "Add --resume, or set another run.name or run.dir."
+                fix = "Add --resume (in Python, resume=True), or set another run.name or run.dir."
                 raise InputError(f"There is a run here already. {fix}", str(self.path))
         elif self.path.is_dir() and set(self.path.glob("[!.]*")) - {self.sft}:
             raise InputError("This folder has other files in it. Choose an empty or new run.dir.", str(self.path))

@@ -6,7 +6,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cache
 from importlib.resources import files
@@ -38,6 +38,14 @@ class Headline:
 
 
 def headline(run: Run) -> Headline:
+    latest = _latest_outcome(run)
+    if run.earlier_promotion is None or latest.outcome == "promoted":
+        return latest
+    kept = f"The model that was promoted earlier stays. {_finding(run.earlier_promotion)}"
+    return replace(latest, sentence=f"{latest.sentence} {kept}")
+
+
+def _latest_outcome(run: Run) -> Headline:
     judged = run.judged
     if judged and (verdict := judged.verdict):
         if judged.round is None:

@@ -49,6 +49,7 @@ class Run:
     rounds: Sequence[Round]
     warm_start: Sequence[Step]
     audits: Sequence[Mapping[str, Any]]
+    earlier_promotion: Verdict | None
     damage: list[str]
     """A sentence for each file that could not be read in full. Later readers add theirs."""
 
@@ -88,6 +89,7 @@ def read_run(path: Path) -> Run:
         _whole(folder.ledger, read_ledger, damage) or [],
         list(read_lines((path if is_warm_start else folder.sft) / "metrics.jsonl", _step, damage)),
         [audit for file in audits if (audit := _whole(file, _audit, damage))],
+        _whole(folder.earlier_promotion, _verdict, damage),
         damage,
     )
 
