@@ -114,15 +114,14 @@ def gate(
         job.require_held_out_rows()
         if leak := leak_into(job.confirm, candidate):
             raise InputError(f"{leak} Gate it on rows that it has not seen: set data.eval.")
-        pair = resolve_model(job, incumbent or _default_incumbent(job, candidate)), resolve_model(job, candidate)
-        return job.loop.run(_load_and_gate(job, pair, _run_of(candidate, job)))
+        run = _run_of(candidate, job)
+        pair = resolve_model(job, incumbent or _default_incumbent(job, candidate, run)), resolve_model(job, candidate)
+        return job.loop.run(_load_and_gate(job, pair, run))
 
 
-def _default_incumbent(job: Job, candidate: str | Path) -> Path | None:
+def _default_incumbent(job: Job, candidate: str | Path, run: RunFolder | None) -> Path | None:
     """None is the model that the config names."""
-    folder = user_path(candidate).resolve()
-    run = RunFolder.holding(folder)
-    if run and folder == run.candidate:
+    if run and user_path(candidate).resolve() == run.candidate:
         log.info("The incumbent is the model that this run promoted, in %s.", run.adapter)
         return run.adapter
     warm = RunFolder(job.config.run_dir).warm_start()

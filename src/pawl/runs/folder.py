@@ -30,6 +30,8 @@ class RunFolder:
         self.model = path / "model"
         self.candidate = path / "candidate"
         """What an extension trained, while an adapter that was promoted before it stays in `adapter/`."""
+        self.earlier_promotion = path / "promoted.json"
+        """The verdict that promoted `adapter/`, once it is no longer the latest."""
         self.looks = path / "looks.json"
         self.judge_cache = path / ".judge-cache"
         self.sft = path / "sft"
@@ -41,8 +43,6 @@ class RunFolder:
         self._answers = path / "answers.jsonl"
         self._manifest = path / "run.json"
         self._gate = path / "gate.json"
-        self.earlier_promotion = path / "promoted.json"
-        """The verdict that promoted `adapter/`, once it is no longer the latest."""
 
     @classmethod
     def holding(cls, folder: Path) -> "RunFolder | None":
