@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Packages are compiled on first import, which is quicker than compiling them all, provided that the result is kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format bench gpu-check pins
+.PHONY: demo test lint format bench bench-learning gpu-check pins
 
 demo: .venv/.installed
 	rm -rf demo
@@ -30,6 +30,9 @@ format: .venv/.installed-dev
 # For options: make bench ARGS=--help
 bench: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.step_time $(ARGS)
+
+bench-learning: .venv/.installed-dev
+	$(BIN)/python -m benchmarks.learning $(ARGS)
 
 # This installs nothing, as a GPU machine may have no network and a torch of its own. For options: ARGS=--help
 gpu-check:

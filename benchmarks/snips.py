@@ -26,13 +26,22 @@ LABELS = {
 }
 
 
+def read_requests(source: Path, split: str, intent: str) -> list[list[dict]]:
+    """Each is in pieces of `text`, some of which fill the slot that their `entity` names."""
+    file = next(source.rglob(f"{split}_{intent}.json"))
+    return [request["data"] for request in json.loads(file.read_bytes().decode(errors="replace"))[intent]]
+
+
+def text_of(pieces: list[dict]) -> str:
+    return "".join(piece["text"] for piece in pieces).strip()
+
+
 def read_split(source: Path, split: str) -> list[dict]:
-    rows = []
-    for intent, label in LABELS.items():
-        file = next(source.rglob(f"{split}_{intent}.json"))
-        for request in json.loads(file.read_bytes().decode(errors="replace"))[intent]:
-            rows.append({"text": "".join(piece["text"] for piece in request["data"]).strip(), "answer": label})
-    return rows
+    return [
+        {"text": text_of(pieces), "answer": label}
+        for intent, label in LABELS.items()
+        for pieces in read_requests(source, split, intent)
+    ]
 
 
 def write_project(source: Path, folder: Path) -> None:
@@ -53,7 +62,7 @@ def write_project(source: Path, folder: Path) -> None:
         },
         "rewards": [{"use": "exact_match"}],
         "sampling": {"max_completion_length": 4},
-        "train": {"max_steps": 60, "learning_rate": 2e-4},
+        "train": {"max_steps": 60},
         "gate": {"by": "answer"},
     }
     folder.mkdir(parents=True, exist_ok=True)

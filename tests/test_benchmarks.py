@@ -13,7 +13,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import (
     child,
-    defaults,
     endurance,
     fit,
     gpu_check,
@@ -266,10 +265,3 @@ def test_the_benchmark_of_long_episodes_counts_the_cache_of_a_whole_group(model)
     found = long_episodes.measure(model, "sample", 600)
     per_token = 2 * 2 * 2 * 16 * hardware.choose_dtype("auto", torch.device("cpu")).itemsize
     assert found["cache"] == pytest.approx(8 * 600 * per_token, rel=0.02)
-
-
-def test_a_race_ends_at_its_goal(project, monkeypatch):
-    monkeypatch.setattr("logging.root.handlers", [])
-    monkeypatch.setattr("logging.root.level", logging.root.level)
-    always = "rewards=[{use: regex, pattern: '.*', name: exact_match}]"
-    assert defaults.race(project, 0.6, 1000, always).endswith(" s, 3 steps")

@@ -34,7 +34,7 @@ from pawl.training.checkpointer import Checkpointer, begin_run, claimed_and_repo
 from pawl.training.distributed.rpc import Workers
 from pawl.training.early_stop import Validation
 from pawl.training.grpo import Grpo
-from pawl.training.loop import train_loop
+from pawl.training.loop import AfterStep, train_loop
 from pawl.training.sft import WarmStart, plan_warm_start
 
 log = logging.getLogger(__name__)
@@ -139,7 +139,13 @@ def begun(job: Job, runtime: ModelRuntime, folder: RunFolder, start: Adapter, po
 
 
 async def run_grpo(
-    job: Job, runtime: ModelRuntime, folder: RunFolder, trackers: Trackers, start: Adapter, point: ResumePoint
+    job: Job,
+    runtime: ModelRuntime,
+    folder: RunFolder,
+    trackers: Trackers,
+    start: Adapter,
+    point: ResumePoint,
+    after_step: AfterStep | None = None,
 ) -> Checkpointer:
     config, splits = job.config, job.splits
     watched = f" and {len(splits.watch):,} to watch" if splits.watch else ""
@@ -153,7 +159,7 @@ async def run_grpo(
         if findings:
             write_text(folder.audit, json.dumps(findings, indent=2) + "\n")
     actor, validation = job.actor(runtime, "policy"), Validation(job.watch, run, start)
-    await train_loop(Grpo(run, splits.train, actor, job.scorer, validation, job.frozen.usage), run)
+    await train_loop(Grpo(run, splits.train, actor, job.scorer, validation, job.frozen.usage), run, after_step)
     if run.state.stopped:
         log.warning("Stopped early, after step %d. %s", run.state.step, run.state.stopped)
     return run

@@ -1,6 +1,6 @@
 """The training loop. GRPO and the supervised warm start are two sources of batches for it."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing
 from typing import Any, Protocol
 
@@ -24,7 +24,10 @@ class Algorithm(Protocol):
     async def aclose(self) -> None: ...
 
 
-async def train_loop(algorithm: Algorithm, run: Checkpointer) -> None:
+AfterStep = Callable[[Checkpointer], Awaitable[None]]
+
+
+async def train_loop(algorithm: Algorithm, run: Checkpointer, after_step: AfterStep | None = None) -> None:
     """Train to the end, and leave the adapter in the run's folder."""
     model_thread = run.runtime.model_thread
 
@@ -44,5 +47,7 @@ async def train_loop(algorithm: Algorithm, run: Checkpointer) -> None:
             batch = await algorithm.next_batch()
             metrics = await model_thread(step, batch)
             await algorithm.review(metrics)
+            if after_step:
+                await after_step(run)
             await run.checkpoint_if_due()
     await model_thread(run.save_result)
