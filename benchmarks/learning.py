@@ -17,6 +17,7 @@ from pathlib import Path
 from statistics import fmean, geometric_mean
 
 from benchmarks.learning_tasks import TASKS, Task
+from pawl.commands.pilot import with_sized_answers
 from pawl.commands.setup import Job, open_job
 from pawl.commands.train import begun, prepare, resume_point, run_grpo, sft
 from pawl.config.load import load_config
@@ -81,6 +82,7 @@ class Race:
 async def _train(job: Job, folder: RunFolder, target: float, ends_there: bool, start) -> tuple:
     async with job.load_model(highest_rank(start.first)) as runtime:
         adapter, point = await start.adapter(runtime), resume_point(job, folder, TrainState())
+        job, runtime = await with_sized_answers(job, runtime, [adapter])
         with begun(job, runtime, folder, adapter, point) as trackers:
             race = Race(job, target, ends_there)
             await run_grpo(job, runtime, folder, trackers, adapter, point, race.after_step)

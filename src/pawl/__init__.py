@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from pawl.commands.improve import improve
     from pawl.commands.project import convert, init, report, schema
     from pawl.commands.sample import sample, serve
+    from pawl.commands.sweep import sweep
     from pawl.commands.train import sft, train
     from pawl.rewards.decorator import reward
 
@@ -39,6 +40,7 @@ __all__ = [
     "schema",
     "serve",
     "sft",
+    "sweep",
     "train",
 ]
 
@@ -58,6 +60,7 @@ _MODULES = {
     "schema": "commands.project",
     "serve": "commands.sample",
     "sft": "commands.train",
+    "sweep": "commands.sweep",
     "train": "commands.train",
 }
 

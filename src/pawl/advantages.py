@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from statistics import fmean, stdev
-from typing import Literal
 
+from pawl.config.schema import RewardScale
 from pawl.types import Group
 
 
@@ -20,8 +20,8 @@ def is_tied(group: Group) -> bool:
     return bool(rewards) and math.isclose(min(rewards), max(rewards), rel_tol=1e-9, abs_tol=1e-12)
 
 
-def with_advantages(groups: Sequence[Group], scale: Literal["group", "batch", "none"]) -> list[Group]:
-    """Each reward less its group's mean, over the standard deviation that `scale` names."""
+def with_advantages(groups: Sequence[Group], scale: RewardScale) -> list[Group]:
+    """Each reward less its group's mean, over what `scale` names."""
     batch_spread = _spread(scores(groups))
 
     def compare(group: Group) -> Group:
@@ -29,7 +29,8 @@ def with_advantages(groups: Sequence[Group], scale: Literal["group", "batch", "n
         if not rewards:
             return group
         baseline = fmean(rewards)
-        factor = 0.0 if is_tied(group) else 1 / {"group": _spread(rewards), "batch": batch_spread, "none": 1}[scale]
+        divisors = {"mean": _mean_above_lowest(rewards), "group": _spread(rewards), "batch": batch_spread, "none": 1}
+        factor = 0.0 if is_tied(group) else 1 / divisors[scale]
         episodes = (
             episode
             if episode.reward is None
@@ -39,6 +40,16 @@ def with_advantages(groups: Sequence[Group], scale: Literal["group", "batch", "n
         return replace(group, episodes=tuple(episodes))
 
     return [compare(group) for group in groups]
+
+
+def _mean_above_lowest(rewards: list[float]) -> float:
+    """For rewards of 0 and 1 this is the pass rate, so a prompt that is seldom solved weighs as much as any other.
+
+    Measured from the group's lowest reward, it suits any sign and scale, and keeps advantages from -1 to the size of
+    the group less 1.
+    """
+    lowest = min(rewards)
+    return fmean(reward - lowest for reward in rewards)
 
 
 def _spread(rewards: list[float]) -> float:

@@ -170,9 +170,10 @@ class PromptEncoder:
         max_total_tokens: int | None = None,
     ) -> None:
         self.renderer, self._settings = renderer, settings
+        self._contexts = context_length, max_total_tokens
         self.context = min(context_length or 2**31, max_total_tokens or 2**31)
         """The most tokens in an episode."""
-        room = self.context - settings.max_completion_length
+        room = self.context - settings.completion_limit
         if room < (settings.max_prompt_length or 1):
             bound = "env.max_total_tokens, which is" if self.context == max_total_tokens else "this model's context of"
             other = " or max_prompt_length" if settings.max_prompt_length else ""
@@ -184,7 +185,7 @@ class PromptEncoder:
         self._has_cut, self._warn_once = False, WarnOnce(log)
         self._last: tuple[tuple[Sequence[Message], Tools], Tokens] | None = None
         self.params = SamplingParams(
-            max_tokens=settings.max_completion_length,
+            max_tokens=settings.completion_limit,
             min_tokens=settings.min_completion_length,
             temperature=settings.temperature,
             top_p=settings.top_p,
@@ -194,6 +195,9 @@ class PromptEncoder:
             stop_ids=renderer.stop_ids,
             stop_strings=tuple(settings.stop),
         )
+
+    def with_settings(self, settings: SamplingConfig) -> "PromptEncoder":
+        return PromptEncoder(self.renderer, settings, *self._contexts)
 
     def serving(self, temperature: float) -> SamplingParams:
         """As the model will be used: a minimum length could hide that it has learnt to say nothing."""
@@ -231,7 +235,7 @@ class PromptEncoder:
 
     def usable(self, rows: Sequence[Row]) -> list[Row]:
         """Apply `long_prompts`, and refuse what the model cannot be shown."""
-        long = self._too_long(rows)
+        long = self.too_long(rows)
         if self._settings.long_prompts == "truncate" or not long:
             return list(rows)
         cause = f"{len(long):,} of {len(rows):,} prompts are over the limit of {self.limit:,} tokens."
@@ -242,7 +246,7 @@ class PromptEncoder:
         dropped = {row.key for row, _ in long}
         return [row for row in rows if row.key not in dropped]
 
-    def _too_long(self, rows: Sequence[Row]) -> list[tuple[Row, int]]:
+    def too_long(self, rows: Sequence[Row]) -> list[tuple[Row, int]]:
         """With their lengths. It also tries the chat template on each order of roles."""
         long = []
         overheads: dict[tuple[str, ...], int] = {}
@@ -266,7 +270,7 @@ class PromptEncoder:
 
     def _fix(self, length: int) -> str:
         choices = "set sampling.long_prompts to truncate or drop."
-        if length + self._settings.max_completion_length <= self.context:
+        if length + self._settings.completion_limit <= self.context:
             return f"Set sampling.max_prompt_length to {length}, or {choices}"
         if length < self.context:
             raised = f" and max_prompt_length to {length}" if self._settings.max_prompt_length else ""

@@ -1,4 +1,4 @@
-from pawl.config.schema import GuardsConfig
+from pawl.config.gate import GuardsConfig
 from pawl.evaluation.guards import Answer
 from pawl.evaluation.verdict import PairedScores
 from pawl.training.early_stop import collapsed

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from pawl.config.schema import GuardsConfig
+from pawl.config.gate import GuardsConfig
 from pawl.evaluation.guards import Answer, is_repetitive, run_guards
 
 HEALTHY = [Answer(f"The answer is {row}.", 10) for row in range(100)]

@@ -210,6 +210,26 @@ def improve(
 
 
 @command
+def sweep(
+    config: ConfigFile,
+    overrides: Annotated[
+        list[str], typer.Argument(metavar="section.key=a,b,c", help="Values to try, and any other overrides.")
+    ],
+    resume: Resume = False,
+    json: Json = False,
+) -> None:
+    """Try several settings on one loaded model, drop the losers early, and gate the winner."""
+    from pawl.config.sweep import split_axes
+
+    with terminal(json) as present:
+        check_early(config, split_axes(overrides)[1], resume, "sweep")
+        result = pawl.sweep(config, *overrides, resume=resume)
+        figures = {"arms": list(map(asdict, result.arms)), "gate": result.verdict and result.verdict.to_json()}
+        present(show.paths(result) | figures, show.sweep_summary(result))
+    raise typer.Exit(NEGATIVE_VERDICT if result.verdict and not result.verdict.promoted else 0)
+
+
+@command
 def sample(
     model: Model,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="It fills the template that the model trained with.")],

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from pawl.commands.improve import Improvement
     from pawl.commands.project import Report
     from pawl.commands.sample import Answers
+    from pawl.commands.sweep import SweepResult
     from pawl.commands.train import TrainResult
     from pawl.config.convert.mapping import Conversion
     from pawl.evaluation.stats import Comparison
@@ -180,6 +181,18 @@ def train_summary(result: TrainResult) -> Parts:
         yield f"No model was merged. If you disagree with the verdict: pawl export {quoted(result.run_dir)} DIR"
     if result.verdict:
         yield from judged(result.verdict)
+
+
+def sweep_summary(result: SweepResult) -> Parts:
+    from pawl.commands.train import TrainResult
+
+    yield ""
+    yield table(
+        ["arm", "steps", "watch score when last compared"],
+        ([arm.name, str(arm.steps), "failed" if arm.score is None else number(arm.score)] for arm in result.arms),
+    )
+    yield f"\nThe winner's settings are in {short(result.arms[0].run_dir / 'config.yaml')}."
+    yield from train_summary(TrainResult(result.run_dir, result.adapter, result.model, result.verdict))
 
 
 def eval_summary(evaluation: Evaluation) -> Parts:

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pawl.commands.setup import Job, Rewards, Rows, load_models, open_job, resolve_model
+from pawl.commands.models import load_models, resolve_model
+from pawl.commands.setup import Job, Rewards, Rows, open_job
 from pawl.config.load import ConfigSource
 from pawl.config.schema import DataConfig
 from pawl.config.section import ChatSettings

@@ -166,7 +166,7 @@ async def _first_opening(job: Job) -> tuple[Message, ...]:
 def _peak_memory(job: Job, estimate: MemoryEstimate, parameters: int, prompt: int) -> int:
     sampling, train, shares_prefixes = job.config.sampling, job.config.train, is_tested(job.spec.meta_model)
     # The environment is taken to say as much as the policy may.
-    said = (2 * job.config.env.max_turns - 1) * sampling.max_completion_length
+    said = (2 * job.config.env.max_turns - 1) * sampling.completion_limit
     episode = min(prompt + said, job.spec.encoder.context)
     group = sampling.num_generations * episode - (sampling.num_generations - 1) * prompt * shares_prefixes
     batch = train.prompts_per_step * group

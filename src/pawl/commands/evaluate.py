@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from pawl.commands.audit import failures_unlogged, scores_of_junk
-from pawl.commands.setup import Job, ModelSource, Rewards, Rows, load_models, open_job, resolve_model
+from pawl.commands.models import ModelSource, load_models, resolve_model
+from pawl.commands.setup import Job, Rewards, Rows, open_job
 from pawl.config.load import ConfigSource
 from pawl.data.keys import likenesses
 from pawl.errors import InputError, RunError
@@ -152,7 +153,7 @@ async def _evidence_alone(job: Job, name: str, source: ModelSource) -> "GateEvid
 def _run_of(candidate: str | Path, job: Job) -> RunFolder | None:
     """Whose look this is. An export has left its run, so it counts for the config's."""
     run = RunFolder.holding(user_path(candidate).resolve()) or RunFolder.holding(job.config.run_dir)
-    if run and run.path.parent.name == "rounds":
+    if run and run.path.parent.name in ("rounds", "arms"):
         return RunFolder.holding(run.path.parent.parent) or run
     return run
 

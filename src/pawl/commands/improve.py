@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pawl.commands.evaluate import GateEvidence, gate_verdict, gather_evidence
 from pawl.commands.export import write_merged
+from pawl.commands.pilot import with_sized_answers
 from pawl.commands.setup import Job, Rewards, Rows, open_job
 from pawl.commands.train import Start, begun, prepare, resume_point, run_grpo
 from pawl.config.load import ConfigSource
@@ -77,6 +78,7 @@ def improve(
 async def _improve(job: Job, folder: RunFolder, start: Start, rounds: int, patience: int) -> Improvement:
     async with job.load_model(highest_rank(start.first)) as runtime:
         original = await start.adapter(runtime)
+        job, runtime = await with_sized_answers(job, runtime, [original])
         begin_run(job.settings, runtime, folder, "improve", job.splits.hashes(), original)
         series = _Series(job, runtime, folder, original)
         await series.publish()  # a kill may have come between the ledger and the merge

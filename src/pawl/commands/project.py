@@ -26,8 +26,8 @@ from pawl.data.prompts import Templates
 from pawl.data.readers import read_records
 from pawl.errors import InputError, did_you_mean
 from pawl.files import user_path, write_text
-from pawl.runs.report.page import FILE, Findings, write_page
-from pawl.runs.report.reading import read_run
+from pawl.runs.report.page import Findings, page_of, write_page
+from pawl.runs.report.reading import read_runs
 
 _SCHEMA = ".config.schema.json"
 
@@ -147,8 +147,8 @@ def report(*runs: str | Path, output: str | Path | None = None) -> Report:
     folders = list({(path := user_path(run)).resolve(): path for run in runs}.values())
     if not folders:
         raise InputError("Name at least one run folder.")
-    read = [read_run(folder) for folder in folders]
-    path = user_path(output or (read[0].path / FILE if len(read) == 1 else "comparison.html"))
+    read = [run for folder in folders for run in read_runs(folder)]
+    path = user_path(output or (page_of(folders[0], read) if len(folders) == 1 else "comparison.html"))
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():  # so that a slip cannot replace a log
         raise InputError("The report is one HTML file. Give a file name that ends in .html.", str(path))
     try:

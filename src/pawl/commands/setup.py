@@ -4,34 +4,32 @@ import logging
 import math
 import tempfile
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pawl.config.envs import PayingEnv, ServerEnv
 from pawl.config.load import ConfigSource
 from pawl.config.rewards import EnvReward, RewardConfig
-from pawl.config.schema import Config, ModelConfig
+from pawl.config.schema import Config
 from pawl.data.keys import likenesses
 from pawl.data.splits import Splits
 from pawl.envs.load import Sources, load_envs
 from pawl.errors import InputError
-from pawl.evaluation.evaluate import EvalModel, EvalSet, Metric, metrics_for
-from pawl.model.lora import highest_rank
+from pawl.evaluation.evaluate import EvalSet, Metric, metrics_for
 from pawl.rewards.functions import describe
 from pawl.rewards.runner import Function
 from pawl.rewards.scorer import RewardResources, Scorer
 from pawl.rollout import Actor, PromptEncoder
 from pawl.runs.folder import RunFolder
 from pawl.runs.resume import Settings, load_settings
-from pawl.runs.saved_model import among, find_model, read_history
+from pawl.runs.saved_model import among, read_history
 from pawl.runtime.frozen import FrozenModels
 from pawl.runtime.model import ModelRuntime, open_runtime
 from pawl.runtime.spec import ModelSpec
 from pawl.runtime.vllm import Demand, check_engine, check_room
-from pawl.threads import EventLoop, on_passing_thread
+from pawl.threads import EventLoop
 from pawl.training.distributed.rpc import Workers
 from pawl.types import EnvGroupBuilder, Row
 
@@ -61,6 +59,7 @@ class Job:
     loop: EventLoop
     written: dict[str, Any] | None
     """See `Settings`."""
+    resources: RewardResources
     workers: Workers | None = None
     """The other ranks, under a launcher."""
 
@@ -122,18 +121,11 @@ def open_job(
 ) -> Iterator[Job]:
     """The four after `overrides` stand in for `rewards`, `gate.metrics`, `data.train` and `data.eval`."""
     settings = load_settings(source, overrides, resume)
-    config, folder = settings.config, RunFolder(settings.config.run_dir)
-    reward_specs, reward_functions = _specs(rewards, config.rewards, "rewards")
-    metric_specs, metric_functions = _specs(metrics, config.gate.metrics, "gate.metrics")
-    files = {"train": rows, "eval": eval_rows}
-    config = config.model_copy(
-        update={
-            "rewards": reward_specs,
-            "gate": config.gate.model_copy(update={"metrics": metric_specs}),
-            "data": config.data.model_copy(update={key: None for key, given in files.items() if given is not None}),
-        }
-    )
-    reward_specs, metric_specs = _training_rewards(config), _with_env_range(metric_specs, config)
+    config, functions = _with_given(settings.config, rewards, metrics, rows, eval_rows)
+    folder = RunFolder(config.run_dir)
+    if not trains:
+        config = _with_the_runs_limit(config, folder)
+    reward_specs, metric_specs = _training_rewards(config), _with_env_range(config.gate.metrics, config)
     spec = ModelSpec.of(config.model, config.sampling, config.env.max_total_tokens, folder.template_time)
     frozen = FrozenModels(spec)
 
@@ -141,10 +133,10 @@ def open_job(
         stack.callback(lambda: loop.run(frozen.close()))
         own_cache = folder.judge_cache if trains else Path(stack.enter_context(tempfile.TemporaryDirectory()))
         shared_cache = config.run_dir.parent / ".judge-cache"
-        resources = RewardResources(reward_functions, frozen.open_chat, own_cache, config.constants, shared_cache)
+        resources = RewardResources(functions.rewards, frozen.open_chat, own_cache, config.constants, shared_cache)
         scorer = stack.enter_context(Scorer(reward_specs, resources))
         scorers = [
-            stack.enter_context(Scorer([one], replace(resources, functions=metric_functions))) for one in metric_specs
+            stack.enter_context(Scorer([one], replace(resources, functions=functions.metrics))) for one in metric_specs
         ]
         sources = Sources(rows, eval_rows, [one.data for one in metric_specs if one.data])
         env_builder, splits = load_envs(config, sources, frozen.open_chat, loop, folder.has_exact_splits)
@@ -153,8 +145,7 @@ def open_job(
         spec = replace(spec, tools=splits.train[0].tools)
         if config.model.chat_template == "none" and not splits.train[0].is_text:
             log.warning(_MESSAGES_WITHOUT_TEMPLATE)
-        train = config.train
-        steps = train.max_steps or math.ceil(train.num_train_epochs * len(splits.train) / train.prompts_per_step)
+        steps = _total_steps(config, splits)
 
         def eval_set(held_out: Sequence[Row], suites: Mapping[str, Sequence[Row]] | None) -> EvalSet:
             training = Metric("reward", scorer, scorer.range, held_out)
@@ -163,7 +154,75 @@ def open_job(
         evidence = _unseen(splits, config) if trains else splits
         confirm, watched = eval_set(evidence.confirm, evidence.suites), eval_set(splits.watch, None)
         loop.run(frozen.check())
-        yield Job(config, spec, frozen, env_builder, splits, steps, scorer, confirm, watched, loop, settings.written)
+        yield Job(
+            config,
+            spec,
+            frozen,
+            env_builder,
+            splits,
+            steps,
+            scorer,
+            confirm,
+            watched,
+            loop,
+            settings.written,
+            resources,
+        )
+
+
+@contextmanager
+def open_variant(job: Job, config: Config) -> Iterator[Job]:
+    """The job under other settings for training, over the same weights, rows, environments and metrics."""
+    with ExitStack() as stack:
+        scorer, spec = job.scorer, job.spec.with_sampling(config.sampling)
+        spec.encoder.usable(job.splits.rows)
+        if config.rewards != job.config.rewards:
+            scorer = stack.enter_context(Scorer(_training_rewards(config), job.resources))
+            scorer.check([*job.splits.train, *job.splits.watch, *job.splits.confirm])
+        steps = _total_steps(config, job.splits)
+
+        def scored(held_out: EvalSet) -> EvalSet:
+            independent = [metric for metric in held_out.metrics if metric is not held_out.training]
+            training = Metric("reward", scorer, scorer.range, held_out.rows)
+            return EvalSet(config, job.env_builder, training, independent, steps)
+
+        variant = replace(job, config=config, spec=spec, total_steps=steps, scorer=scorer, written=None)
+        yield replace(variant, confirm=scored(job.confirm), watch=scored(job.watch))
+
+
+class _Functions(NamedTuple):
+    """Those that were passed from Python, by their `use`."""
+
+    rewards: dict[str, Function]
+    metrics: dict[str, Function]
+
+
+def _with_given(
+    config: Config, rewards: Rewards, metrics: Rewards, rows: Rows, eval_rows: Rows
+) -> tuple[Config, _Functions]:
+    reward_specs, reward_functions = _specs(rewards, config.rewards, "rewards")
+    metric_specs, metric_functions = _specs(metrics, config.gate.metrics, "gate.metrics")
+    files = {"train": rows, "eval": eval_rows}
+    sections = {
+        "rewards": reward_specs,
+        "gate": config.gate.model_copy(update={"metrics": metric_specs}),
+        "data": config.data.model_copy(update={key: None for key, given in files.items() if given is not None}),
+    }
+    return config.model_copy(update=sections), _Functions(reward_functions, metric_functions)
+
+
+def _with_the_runs_limit(config: Config, folder: RunFolder) -> Config:
+    """A model is scored with as much room as the config's run gave it."""
+    stored = folder.read_settings().get("sampling", {}) if folder.manifest else {}
+    if config.sampling.max_completion_length != "auto" or "max_completion_length" not in stored:
+        return config
+    sampling = config.sampling.model_copy(update={"max_completion_length": stored["max_completion_length"]})
+    return config.model_copy(update={"sampling": sampling})
+
+
+def _total_steps(config: Config, splits: Splits) -> int:
+    train = config.train
+    return train.max_steps or math.ceil(train.num_train_epochs * len(splits.train) / train.prompts_per_step)
 
 
 def _training_rewards(config: Config) -> list[RewardConfig]:
@@ -232,51 +291,3 @@ def _specs(
     if given is None:
         return configured, {}
     return describe([given] if callable(given) or isinstance(given, str | Mapping) else given, setting)
-
-
-ModelSource = tuple[ModelSpec, str | Path | None]
-"""Weights, and the adapter over them."""
-
-
-def resolve_model(job: Job, name: str | Path | None) -> ModelSource:
-    """The weights and the adapter that a MODEL argument stands for. Dtype, limits and prompts stay the config's."""
-    own = job.spec
-    if name is None:
-        return own, own.settings.adapter
-    saved = find_model(name)
-    weights = saved.weights
-    if saved.adapter and (not weights.name or (Path(weights.name).is_absolute() and not Path(weights.name).exists())):
-        log.warning('The base of %s, "%s", is not here, so model.name stands in for it.', name, weights.name)
-        return own, saved.adapter
-    if _same_weights(weights, own):
-        return own, saved.adapter
-    settings = own.settings.model_copy(update=weights.model_dump(include={"name", "revision", "quantize", "adapter"}))
-    if saved.adapter and weights.name != own.settings.name and settings.init_kwargs.get("trust_remote_code"):
-        # The adapter's files chose this base, and the user has not.
-        log.warning(
-            "trust_remote_code does not extend to %s, the base of %s, unless it is model.name.", weights.name, name
-        )
-        settings = settings.model_copy(update={"init_kwargs": settings.init_kwargs | {"trust_remote_code": False}})
-    sampling = own.sampling.model_copy(update={"engine": "builtin"})  # a server has only the config's base
-    return ModelSpec.of(settings, sampling, job.config.env.max_total_tokens, own.renderer.now), saved.adapter
-
-
-def _same_weights(weights: ModelConfig, spec: ModelSpec) -> bool:
-    revisions = (None, spec.settings.revision, spec.base.revision)
-    is_held_alike = weights.quantize in (None, spec.base.quantize)
-    return weights.name == spec.settings.name and weights.revision in revisions and is_held_alike
-
-
-@asynccontextmanager
-async def load_models(job: Job, sources: Mapping[str, ModelSource]) -> AsyncIterator[list[EvalModel]]:
-    """Load them all at once, by name. Those over the same base share one copy of it."""
-    adapters = {name: on_passing_thread(partial(spec.read_adapter, path)) for name, (spec, path) in sources.items()}
-    rank = highest_rank(*adapters.values())
-    first, *others = specs = dict.fromkeys(spec for spec, _ in sources.values())
-    if any(spec.sampling.engine != "builtin" for spec in specs):
-        await job.check_engine(rank, training=False)
-    async with AsyncExitStack() as stack:
-        runtimes = {first: await stack.enter_async_context(job.load_model(rank, first))}
-        for spec in others:
-            runtimes[spec] = await stack.enter_async_context(open_runtime(spec))
-        yield [EvalModel(runtimes[spec], adapters[name], name) for name, (spec, _) in sources.items()]

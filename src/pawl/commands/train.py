@@ -10,6 +10,7 @@ from pathlib import Path
 from pawl.commands.audit import quick_audit
 from pawl.commands.evaluate import gate_verdict, gather_evidence
 from pawl.commands.export import write_merged
+from pawl.commands.pilot import with_sized_answers
 from pawl.commands.setup import Job, Rewards, Rows, open_job
 from pawl.config.envs import ServerEnv
 from pawl.config.load import ConfigSource
@@ -32,10 +33,10 @@ from pawl.text import count
 from pawl.threads import EventLoop
 from pawl.training.checkpointer import Checkpointer, begin_run, claimed_and_reported, first_adapter
 from pawl.training.distributed.rpc import Workers
-from pawl.training.early_stop import Validation
 from pawl.training.grpo import Grpo
 from pawl.training.loop import AfterStep, train_loop
 from pawl.training.sft import WarmStart, plan_warm_start
+from pawl.training.watch import Watcher
 
 log = logging.getLogger(__name__)
 
@@ -146,6 +147,7 @@ async def run_grpo(
     start: Adapter,
     point: ResumePoint,
     after_step: AfterStep | None = None,
+    pause_at: int | None = None,
 ) -> Checkpointer:
     config, splits = job.config, job.splits
     watched = f" and {len(splits.watch):,} to watch" if splits.watch else ""
@@ -154,12 +156,13 @@ async def run_grpo(
     run = await runtime.model_thread(
         Checkpointer, config, config.train, job.total_steps, runtime, folder, trackers, start, point
     )
+    run.pause_at = pause_at
     if point.state == TrainState():
         findings = await quick_audit(job, EvalModel(runtime, start))
         if findings:
             write_text(folder.audit, json.dumps(findings, indent=2) + "\n")
-    actor, validation = job.actor(runtime, "policy"), Validation(job.watch, run, start)
-    await train_loop(Grpo(run, splits.train, actor, job.scorer, validation, job.frozen.usage), run, after_step)
+    actor, watcher = job.actor(runtime, "policy"), Watcher(job.watch, run, start)
+    await train_loop(Grpo(run, splits.train, actor, job.scorer, watcher, job.frozen.usage), run, after_step)
     if run.state.stopped:
         log.warning("Stopped early, after step %d. %s", run.state.step, run.state.stopped)
     return run
@@ -168,6 +171,7 @@ async def run_grpo(
 async def _train_and_gate(job: Job, folder: RunFolder, start: Start, point: ResumePoint) -> Verdict | None:
     async with job.load_model(highest_rank(start.first)) as runtime:
         incumbent = await start.adapter(runtime)
+        job, runtime = await with_sized_answers(job, runtime, [incumbent])
         with begun(job, runtime, folder, incumbent, point) as trackers:
             run = await run_grpo(job, runtime, folder, trackers, incumbent, point)
             if not job.config.gate.enabled:
@@ -175,12 +179,13 @@ async def _train_and_gate(job: Job, folder: RunFolder, start: Start, point: Resu
                     earlier = f"Earlier checkpoints are in {folder.checkpoints}."
                     raise RunError(f"The collapsed model was not merged. {earlier}")
                 return None
-            verdict = folder.read_verdict() or await _gate(job, runtime, folder, incumbent, run.learner.adapter)
+            verdict = folder.read_verdict() or await _gate(job, runtime, folder, incumbent)
             trackers.verdict(verdict.to_json())
             return verdict
 
 
-async def _gate(job: Job, runtime: ModelRuntime, folder: RunFolder, start: Adapter, candidate: Adapter) -> Verdict:
+async def _gate(job: Job, runtime: ModelRuntime, folder: RunFolder, start: Adapter) -> Verdict:
+    candidate = await runtime.read_adapter(folder.latest_adapter)
     incumbent, is_extension = EvalModel(runtime, start, "the starting model"), folder.candidate.exists()
     if is_extension:
         incumbent = EvalModel(runtime, await runtime.read_adapter(folder.adapter), "the promoted model")

@@ -18,29 +18,13 @@ from pydantic import (
 )
 
 from pawl.config.envs import EnvConfig, SingleEnv
+from pawl.config.gate import GateConfig
 from pawl.config.rewards import RewardConfig
 from pawl.config.section import Section, Url, Variable, credential_in, may_be_credential
 
-
-class GuardsConfig(Section):
-    empty: float | None = Field(0.05, ge=0, le=1)
-    """The largest rise in the share of answers that are blank."""
-    truncated: float | None = Field(0.1, ge=0, le=1)
-    """The largest rise in the share of answers that reach the length limit."""
-    repetitive: float | None = Field(0.1, ge=0, le=1)
-    """The largest rise in the share of answers that mostly repeat themselves."""
-    unscored: float | None = Field(0.05, ge=0, le=1)
-    """The largest rise in the share of answers that could not be scored."""
-    length: float | None = Field(3.0, ge=1)
-    """How many times longer the mean answer may become. Growth of up to 16 tokens is always allowed."""
-    same_answer: float | None = Field(0.95, gt=0, le=1)
-    """Veto when one answer is given to this share of the prompts, those with uncommon references included."""
-    general_ability: float | None = Field(0.5, ge=0)
-    """The largest fall in the log-likelihood of ordinary text, in nats per token."""
-
-
 Auto = Literal["auto"]
 Share = Annotated[float, Field(gt=0, le=1)]
+RewardScale = Literal["mean", "group", "batch", "none"]
 LossType = Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo"]
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
@@ -110,7 +94,7 @@ class DataConfig(Section):
     eval_size: NonNegativeInt | None = None
     """How many rows to hold out. Default: all of `eval`, or 400 and at most half of `train`."""
     watch_size: NonNegativeInt | None = None
-    """Further rows kept from training, if `run.eval_steps` is set. Default: 100 and at most a fifth of the rest."""
+    """Further rows kept from training, to score it as it goes. Default: 100 and at most a fifth of the rest."""
     split_by: str | None = None
     """A column. Rows with the same value in it stay on the same side of every split."""
     prompt: str | list[dict[str, str]] | None = None
@@ -153,8 +137,8 @@ class SamplingConfig(Section):
     """In tokens. Default: what the model's context leaves beside the answer."""
     long_prompts: Literal["truncate", "drop", "error"] = "error"
     """`error` refuses a longer prompt before training. `truncate` cuts from the left, and `drop` leaves the row out."""
-    max_completion_length: PositiveInt = 256
-    """In tokens."""
+    max_completion_length: PositiveInt | Auto = "auto"
+    """In tokens. `auto` is 256, doubled for as long as it cuts off the answers of a pilot sample."""
     min_completion_length: NonNegativeInt = 0
     """An answer cannot end before this many tokens."""
     temperature: float = 1.0
@@ -186,6 +170,12 @@ class SamplingConfig(Section):
     cache_tokens: PositiveInt | Auto = "auto"
     """The most tokens that the key-value cache holds. When it is full, the newest answers wait or are put back."""
 
+    @property
+    def completion_limit(self) -> int:
+        """Until a pilot has sized it, `auto` is the least that it can come to."""
+        limit = self.max_completion_length
+        return max(256, self.min_completion_length) if limit == "auto" else limit
+
     @field_validator("urls", mode="before")
     @classmethod
     def _given_for_servers(cls, urls: Any, info: ValidationInfo) -> Any:
@@ -211,7 +201,7 @@ class SamplingConfig(Section):
     @classmethod
     def _within_the_maximum(cls, least: int, info: ValidationInfo) -> int:
         most = info.data.get("max_completion_length", least)
-        if least > most:
+        if most != "auto" and least > most:
             raise ValueError(f"is above max_completion_length ({most}). Lower one or raise the other.")
         return least
 
@@ -229,8 +219,8 @@ class OptimizerSettings(Section):
     """A step learns from one batch. Overrides `num_train_epochs`."""
     num_train_epochs: PositiveFloat = 1.0
     """Passes over the training rows."""
-    learning_rate: PositiveFloat = 2e-4
-    """AdamW's peak learning rate. The default suits small models and short answers: for others, also try a tenth."""
+    learning_rate: PositiveFloat | Auto = "auto"
+    """AdamW's peak learning rate. `auto` finds the one at which a step moves the policy by `target_kl`."""
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate falls after the warm-up."""
     warmup_ratio: float = Field(0.0, ge=0, le=1)
@@ -239,11 +229,15 @@ class OptimizerSettings(Section):
     """The same as a count. Overrides `warmup_ratio`."""
     weight_decay: NonNegativeFloat = 0.0
     """AdamW's weight decay."""
+    adam_beta1: float | None = Field(None, ge=0, lt=1)
+    """AdamW's momentum. Default: 0.9, or 0.5 under `learning_rate: auto`."""
     max_grad_norm: NonNegativeFloat = 1.0
     """The gradient is clipped to this norm; 0 for no clipping."""
 
 
 class SftConfig(OptimizerSettings):
+    learning_rate: PositiveFloat = 2e-4
+    """AdamW's peak learning rate."""
     data: str
     """Rows with a prompt and a `completion`, or whole conversations, in any format that `data.train` takes."""
     completion: str | None = None
@@ -255,6 +249,8 @@ class SftConfig(OptimizerSettings):
 
 
 class TrainConfig(OptimizerSettings):
+    target_kl: PositiveFloat = 0.3
+    """Under `learning_rate: auto`: the KL between the policies before and after a step, in nats an episode."""
     prompts_per_step: PositiveInt = 8
     """Groups in a batch."""
     loss_type: LossType = "dapo"
@@ -265,8 +261,8 @@ class TrainConfig(OptimizerSettings):
     """The ratio is clipped above at `1 + epsilon_high`; default `epsilon`. For `cispo`, the cap itself; default 5."""
     beta: NonNegativeFloat = 0.0
     """The weight of the KL penalty against the starting policy."""
-    scale_rewards: Literal["group", "batch", "none"] = "group"
-    """Whose standard deviation divides the advantages."""
+    scale_rewards: RewardScale = "mean"
+    """What divides the advantages. `mean` weights hard prompts up. `group` is plain GRPO's standard deviation."""
     num_iterations: PositiveInt = 1
     """Optimiser passes over each batch."""
     mask_truncated_completions: bool = False
@@ -311,29 +307,6 @@ class TrainConfig(OptimizerSettings):
         return centers
 
 
-class GateConfig(Section):
-    enabled: bool = True
-    """If false, `pawl train` merges its result without looking at the held-out rows."""
-    metrics: list[RewardConfig] = []
-    """In the form of `rewards`. The first decides and the rest can veto. Default: the total training reward."""
-    by: str | None = None
-    """A column, for each value of which the deciding metric is checked; or `none`. Default: route, task or label."""
-    alpha: float = Field(0.05, ge=1e-5, le=0.5)
-    """The most often that a model that is no better may be promoted."""
-    min_gain: NonNegativeFloat = 0.0
-    """The gain that has to be proven, in the deciding metric's units."""
-    temperature: NonNegativeFloat = 0.0
-    """0 takes the likeliest token. Gate at the temperature that you will serve at."""
-    samples: PositiveInt | None = None
-    """Answers averaged for each prompt at a temperature above 0. Default: 4."""
-    guards: GuardsConfig = GuardsConfig()
-    """Vetoes that need no labels."""
-
-    @property
-    def samples_per_prompt(self) -> int:
-        return (self.samples or 4) if self.temperature else 1
-
-
 class RunConfig(Section):
     name: str | None = None
     """Default: the config file's name."""
@@ -343,8 +316,12 @@ class RunConfig(Section):
     """Steps between checkpoints; 0 for none."""
     save_total_limit: PositiveInt | None = None
     """Keep only this many of the newest checkpoints."""
-    eval_steps: NonNegativeInt = 0
-    """Steps between scores on the watch rows; 0 for none."""
+    eval_steps: NonNegativeInt | Auto = "auto"
+    """Steps between scores on the watch rows; 0 for none. `auto` spends about a tenth of the run, given rows enough."""
+    keep_best: bool = True
+    """The result is the step that did best on the watch rows, and not the last."""
+    patience: NonNegativeInt = 5
+    """End training after this many scores on the watch rows with no progress; 0 to go on."""
     stop_on_collapse: bool = True
     """End training early if the watch rows show a large and certain fall."""
     logging_steps: PositiveInt = 1

@@ -9,7 +9,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from pawl.config.schema import DataConfig
 from pawl.data.keys import alike, as_json, exact_key, likenesses, prompt_key
@@ -24,6 +24,11 @@ log = logging.getLogger(__name__)
 
 CONFIRM_ROWS = 400
 WATCH_ROWS = 100
+_LEAST_WATCH_ROWS = 40
+"""Fewer could not tell one checkpoint from another."""
+
+Watch = bool | Literal["auto"]
+"""Whether rows are watched. `auto` does so if `data.watch_size` is set, or there are rows enough."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,14 +64,14 @@ class _Ranked:
 def load_splits(
     data: DataConfig,
     *,
-    watch: bool,
+    watch: Watch,
     rows: Iterable[Any] | None = None,
     eval_rows: Iterable[Any] | None = None,
     suites: Iterable[str] = (),
     templating: Templating | None = None,
     exact: bool = False,
 ) -> Splits:
-    """`rows` and `eval_rows` stand in for `data.train` and `data.eval`. `watch` says whether rows are watched.
+    """`rows` and `eval_rows` stand in for `data.train` and `data.eval`.
 
     `exact` tells rows apart by their punctuation. It is for a stored run whose splits were made that way.
     """
@@ -86,10 +91,14 @@ def load_splits(
     loaded = {suite: _load_suite(suite, data, templating, exact) for suite in dict.fromkeys(suites)}
     pool = _without_leaks(pool, [ranked for suite in loaded.values() for ranked in suite])
 
-    watch_size = data.watch_size if watch else 0
+    watch_size = data.watch_size if is_watched(watch, data, len(pool)) else 0
     watched, pool = _hold_out(pool, "watch_size", watch_size, WATCH_ROWS, len(pool) // 5, from_top=True)
     pool = _without_leaks(pool, watched)
     return Splits(_rows(pool), _rows(watched), _rows(confirm), {name: _rows(suite) for name, suite in loaded.items()})
+
+
+def is_watched(watch: Watch, data: DataConfig, rows: int) -> bool:
+    return (data.watch_size is not None or rows // 5 >= _LEAST_WATCH_ROWS) if watch == "auto" else watch
 
 
 def _rows(pool: list[_Ranked]) -> tuple[Row, ...]:

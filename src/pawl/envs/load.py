@@ -8,7 +8,7 @@ from typing import Any
 from pawl.config.envs import ClassEnv, DialogueEnv, ServerEnv, SingleEnv, ToolsEnv
 from pawl.config.schema import Config, DataConfig
 from pawl.data.prompts import Templating
-from pawl.data.splits import Splits, load_splits
+from pawl.data.splits import Splits, Watch, is_watched, load_splits
 from pawl.envs.custom import UserEnv, load_class
 from pawl.envs.dialogue import Dialogue, UserSimulator
 from pawl.envs.remote.probe import open_remote, task_templates
@@ -34,7 +34,8 @@ def load_envs(
     """`exact` is for a stored run whose splits told rows apart by their punctuation."""
     env = config.env
     # A stored run with exact splits also withheld `data.watch_size` rows that nothing watched.
-    watch = config.run.eval_steps > 0 or (exact and bool(config.data.watch_size))
+    every = config.run.eval_steps
+    watch: Watch = "auto" if every == "auto" else every > 0 or (exact and bool(config.data.watch_size))
 
     def load(**changes: Any) -> Splits:
         templating = Templating(config.constants, **changes)
@@ -57,7 +58,7 @@ def load_envs(
             make = load_class(env)
             return RowEnvBuilder(lambda seed, _: UserEnv(make, seed)), load(needs_prompt=False, also_posed_by=None)
         case ServerEnv():
-            return _open_server(config, env, sources, watch, loop)
+            return _open_server(config, env, sources, is_watched(watch, config.data, env.num_prompts), loop)
 
 
 def _open_server(

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from pawl.config.schema import GuardsConfig
+from pawl.config.gate import GuardsConfig
 from pawl.evaluation.stats import mcnemar
 
 

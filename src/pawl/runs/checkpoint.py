@@ -4,10 +4,12 @@ import hashlib
 import json
 import logging
 import shutil
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+from pydantic import TypeAdapter
 
 from pawl.errors import InputError
 from pawl.files import staged_folder
@@ -17,7 +19,31 @@ log = logging.getLogger(__name__)
 
 OPTIMIZER_FILE = "optimizer.safetensors"
 _STATE_FILE = "state.json"
-TRAINING_FILES = (OPTIMIZER_FILE, _STATE_FILE)
+BEST_FILE = "best.safetensors"
+"""The adapter that has done best on the watch rows, if that is an earlier one."""
+TRAINING_FILES = (OPTIMIZER_FILE, _STATE_FILE, BEST_FILE)
+
+
+@dataclass(frozen=True)
+class WatchState:
+    """What the watch rows have shown, and what training has done since they were last scored."""
+
+    best_step: int | None = None
+    best_score: float | None = None
+    best_reward: float | None = None
+    """The highest mean training reward between two scores."""
+    progress_step: int = 0
+    """When either was last beaten."""
+    scores_since_progress: int = 0
+    steps: int = 0
+    work: float = 0.0
+    """Of those steps, in times that the watch rows could have been scored."""
+    reward_sum: float = 0.0
+    rewards: int = 0
+
+    def after_step(self, work: float, rewards: Sequence[float]) -> "WatchState":
+        paid = replace(self, reward_sum=self.reward_sum + sum(rewards), rewards=self.rewards + len(rewards))
+        return replace(paid, steps=self.steps + 1, work=self.work + work)
 
 
 @dataclass(frozen=True)
@@ -27,6 +53,8 @@ class TrainState:
     step: int = 0
     """Steps completed."""
     next_draw: int = 0
+    auto_rate: float | None = None
+    """Under `learning_rate: auto`, the next step's peak rate."""
     idle_steps: int = 0
     """Steps in a row that had nothing to learn from."""
     first_reward: float | None = None
@@ -34,6 +62,7 @@ class TrainState:
     """Of `pawl improve`, where ties may mean that the task is mastered."""
     watched_step: int | None = None
     """The last step that was scored on the watch rows."""
+    watch: WatchState = WatchState()
     stopped: str | None = None
     """Why training ended early."""
     collapsed: bool = False
@@ -92,7 +121,7 @@ def _read(folder: Path) -> TrainState | Path:
         for name, digest in stored["sha256"].items():
             if not (folder / name).is_file() or _digest(folder / name) != digest:
                 return folder / name
-        return TrainState(**stored["position"])
+        return TypeAdapter(TrainState).validate_python(stored["position"])
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return folder / _STATE_FILE
 

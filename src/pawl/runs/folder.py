@@ -1,6 +1,7 @@
 """The run folder: who may write to it, what stands where, and its records of rounds and of looks."""
 
 import json
+import math
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -36,6 +37,8 @@ class RunFolder:
         self.judge_cache = path / ".judge-cache"
         self.sft = path / "sft"
         self.rounds = path / "rounds"
+        self.arms = path / "arms"
+        """Of `pawl sweep`: a run for each choice of values."""
         self.ledger = path / "ledger.jsonl"
         self.audit = path / "audit.json"
         self.full_audit = path / ".full-audit.json"
@@ -57,6 +60,16 @@ class RunFolder:
         """Of `pawl improve`, from 1."""
         return RunFolder(self.rounds / f"{number:03d}")
 
+    def ranked_arms(self) -> list["RunFolder"]:
+        """Of `pawl sweep`, those that have begun: by how far they got, and then by their score there."""
+        standing = {
+            name: (-number, math.inf if score is None else -score, index)
+            for number, rung in enumerate(self.manifest.get("rungs", ()), 1)
+            for index, (name, score) in enumerate(rung.items())
+        }
+        begun = sorted(file.parent for file in self.arms.glob("*/run.json"))
+        return [RunFolder(path) for path in sorted(begun, key=lambda path: standing.get(path.name, (0,)))]
+
     @property
     def manifest(self) -> dict[str, Any]:
         """`run.json`; empty if no run has begun here, or if the file is another tool's."""
@@ -72,10 +85,12 @@ class RunFolder:
         if not self.config.exists():
             return {}
         settings = parse_yaml(read_text(self.config), lambda line: f"{self.config}:{line}", self.path).values
-        with suppress(AttributeError, TypeError):
+        with suppress(AttributeError, TypeError, KeyError):
             for reward in (*settings.get("rewards", ()), *settings.get("gate", {}).get("metrics", ())):
                 if reward.get("use") == "json":
                     reward.setdefault("score", "recall")  # the only kind there was, if none is stored
+            if "keep_best" not in settings["run"]:  # a run that was stored without it went on to its last step
+                settings["run"] |= {"keep_best": False, "patience": 0}
         return settings
 
     @property
@@ -92,8 +107,8 @@ class RunFolder:
 
     @property
     def reward_span(self) -> list[float]:
-        """The lowest and the highest rewards of training, in each round."""
-        folders = (self, *map(RunFolder, self.rounds.glob("[0-9]*")))
+        """The lowest and the highest rewards of training, in each round or arm."""
+        folders = (self, *map(RunFolder, (*self.rounds.glob("[0-9]*"), *self.arms.glob("*"))))
         return [reward for folder in folders for reward in folder.manifest.get("reward_span") or ()]
 
     @property
@@ -165,7 +180,7 @@ class RunFolder:
 
     def failed_at_once(self) -> bool:
         """Whether the run here failed before it had scored a single answer, and so has nothing to lose."""
-        if self.manifest.get("status") != "failed" or self.rounds.exists():
+        if self.manifest.get("status") != "failed" or self.rounds.exists() or self.arms.exists():
             return False
         metrics = self.path / "metrics.jsonl"
         if not metrics.exists():

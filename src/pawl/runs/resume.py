@@ -20,7 +20,7 @@ from pawl.config.raw import RawConfig
 from pawl.config.schema import Config
 from pawl.errors import InputError
 from pawl.files import user_path
-from pawl.runs.checkpoint import TrainState, newest_checkpoint
+from pawl.runs.checkpoint import TrainState, WatchState, newest_checkpoint
 from pawl.runs.folder import RunFolder
 from pawl.runs.logs import log_sizes
 
@@ -42,7 +42,7 @@ def load_settings(source: ConfigSource, overrides: Sequence[str], resume: bool, 
     run = RunFolder(run_folder(deepcopy(raw), name, overrides)) if resume else None
     folder = run and (run if command != "sft" and run.manifest else run.warm_start())
     if not (run and folder and folder.manifest and (saved := folder.read_settings())):
-        return Settings(checked(raw, name, overrides), written)
+        return Settings(_with_the_warm_starts_rows(checked(raw, name, overrides)), written)
 
     file = user_path(source).resolve() if isinstance(source, str | Path) else None
     is_own = file == folder.config.resolve()
@@ -54,6 +54,15 @@ def load_settings(source: ConfigSource, overrides: Sequence[str], resume: bool, 
     values = _stated(saved) if is_own else _merged(_stated(saved), before, resolved.values, written)
     values["run"] = (values.get("run") or {}) | {"dir": str(run.path)}
     return Settings(checked(RawConfig(values, raw.origins), name, overrides), None if is_own else written)
+
+
+def _with_the_warm_starts_rows(config: Config) -> Config:
+    """If a warm start was trained with no rows set aside to watch, it has seen those that `auto` would take."""
+    folder = RunFolder(config.run_dir).warm_start()
+    stored = folder.read_settings() if config.sft and folder.manifest else {}
+    if config.run.eval_steps == "auto" and stored.get("run", {}).get("eval_steps") == 0:
+        return config.model_copy(update={"run": config.run.model_copy(update={"eval_steps": 0})})
+    return config
 
 
 def _merged(saved: Any, before: Any, values: Any, now: Any) -> Any:
@@ -123,6 +132,7 @@ _CONNECTIONS = ("*.url", "*.urls", "*.api_key_env", "*.retries", "sampling.timeo
 """How servers are reached, which a requeued job may well change."""
 _MEMORY_SHARE = "sampling.gpu_memory_utilization"
 """It follows the machine. Runs that never used it hold 0.3, where a config that leaves it out gives `auto`."""
+_REASONS_TO_STOP = ("run.stop_on_collapse", "run.patience")
 _OF_A_WARM_START = ("model.", "lora.", "sft", "train.seed")
 
 
@@ -159,9 +169,13 @@ def find_resume_point(
         raise InputError(f"{cause} Raise train.max_steps.", str(folder.path))
     log.info("Resuming after step %d.", state.step)
     changed = [key for key in changed if not _is_incidental(key)]
+    changes_scores = any(not key.startswith(("run.", "train.", "lora.")) for key in changed)
     if changed:  # the user may have removed the reason to stop
-        state = replace(state, stopped=None, collapsed=False, idle_steps=0)
-    return ResumePoint(checkpoint, state, any(not key.startswith(("run.", "train.", "lora.")) for key in changed))
+        watch = replace(state.watch, scores_since_progress=0) if state.stopped else state.watch
+        if changes_scores and not (state.step == trained == total_steps):
+            watch = WatchState(progress_step=state.step)
+        state = replace(state, stopped=None, collapsed=False, idle_steps=0, watch=watch)
+    return ResumePoint(checkpoint, state, changes_scores)
 
 
 def check_resume(
@@ -202,7 +216,7 @@ def check_resume(
 
 def _is_incidental(key: str) -> bool:
     """Such a change neither outdates a verdict nor answers a reason to stop."""
-    return _matches(key, (*_CONNECTIONS, _MEMORY_SHARE)) or (key.startswith("run.") and key != "run.stop_on_collapse")
+    return _matches(key, (*_CONNECTIONS, _MEMORY_SHARE)) or (key.startswith("run.") and key not in _REASONS_TO_STOP)
 
 
 def _matches(key: str, patterns: Collection[str]) -> bool:

@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 
 TEMPLATE_FILE = "chat_template.jinja"
-_SERVED = {"max_completion_length", "stop", "top_p", "top_k", "min_p", "repetition_penalty"}
+_SERVED = {"stop", "top_p", "top_k", "min_p", "repetition_penalty"}
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,11 @@ def note_for(config: Config, base: ModelConfig) -> dict[str, Any]:
         "system": config.data.system,
         **({"tasks": list(map(_wording, config.env.tasks))} if isinstance(config.env, ServerEnv) else {}),
         "constants": config.constants,
-        "sampling": config.sampling.model_dump(include=_SERVED) | {"temperature": config.gate.temperature},
+        "sampling": {
+            "max_completion_length": config.sampling.completion_limit,
+            **config.sampling.model_dump(include=_SERVED),
+            "temperature": config.gate.temperature,
+        },
     }
 
 

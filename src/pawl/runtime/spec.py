@@ -1,7 +1,7 @@
 """All that can be known of a model without its weights."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -62,6 +62,9 @@ class ModelSpec:
         encoder = PromptEncoder(renderer, sampling, loading.context_length(meta_model), max_total_tokens)
         dtype = "float32" if settings.dtype == "auto" and _is_float32_merge(settings, meta_model) else settings.dtype
         return cls(settings, sampling, meta_model, encoder, device, hardware.choose_dtype(dtype, device), (), template)
+
+    def with_sampling(self, sampling: SamplingConfig) -> "ModelSpec":
+        return replace(self, sampling=sampling, encoder=self.encoder.with_settings(sampling))
 
     @property
     def base(self) -> ModelConfig:

@@ -161,7 +161,7 @@ def _needs(spec: ModelSpec, demand: Demand, rank: int) -> Needs:
 
     answers = demand.answers if settings.max_batch_size == "auto" else settings.max_batch_size
     state = state_per_answer(meta_model.config.get_text_config())
-    one_turn = (settings.max_prompt_length or 1) + settings.max_completion_length
+    one_turn = (settings.max_prompt_length or 1) + settings.completion_limit
 
     trainer = demand.other_weights
     if _is_beside_vllm(spec):
@@ -276,4 +276,4 @@ def _longest_episode(config: Config, spec: ModelSpec, rows: Sequence[Row]) -> in
     if config.env.max_turns > 1:
         return encoder.context
     longest = max(map(encoder.length, rows), default=0) if config.env.use == "single" else encoder.limit
-    return min(longest, encoder.limit) + config.sampling.max_completion_length
+    return min(longest, encoder.limit) + config.sampling.completion_limit

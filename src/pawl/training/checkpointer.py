@@ -12,14 +12,16 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from safetensors.torch import load_file, save
+
 from pawl import threads
 from pawl.config.load import dump_config
 from pawl.config.schema import Config, OptimizerSettings
 from pawl.errors import InputError
 from pawl.files import room_kept, staged_folder, write_text
 from pawl.model import hardware
-from pawl.model.lora import Adapter, choose_targets, digest, fresh_adapter, load_adapter, save_adapter, tensors
-from pawl.runs.checkpoint import OPTIMIZER_FILE, TrainState, save_checkpoint
+from pawl.model.lora import Adapter, Lora, choose_targets, digest, fresh_adapter, load_adapter, save_adapter, tensors
+from pawl.runs.checkpoint import BEST_FILE, OPTIMIZER_FILE, TrainState, save_checkpoint
 from pawl.runs.folder import RunFolder, now
 from pawl.runs.logs import Logs, Progress, log_sizes
 from pawl.runs.report.page import leave_report
@@ -28,6 +30,7 @@ from pawl.runs.saved_model import TEMPLATE_FILE, note_for, read_history, write_h
 from pawl.runs.trackers import Trackers
 from pawl.runtime.model import ModelRuntime
 from pawl.runtime.spec import ModelSpec
+from pawl.training.optimizer import next_rate
 from pawl.training.packing import Example
 from pawl.training.step import Learner, StepReport
 from pawl.version import __version__
@@ -107,6 +110,8 @@ class StepBatch:
     """How many rows were drawn for it."""
     row_keys: Collection[bytes] = ()
     rewards: Sequence[float] = ()
+    work: float = 0.0
+    """See `WatchState`."""
     metrics: Mapping[str, Any] = field(default_factory=dict)
     rollouts: Sequence[Mapping[str, Any]] = ()
     """Lines for `rollouts.jsonl`."""
@@ -136,6 +141,12 @@ class Checkpointer:
         self.learner = Learner(runtime.policy, adapter, start, config, settings, runtime.backprop)
         if checkpoint and checkpoint != folder.latest_adapter:
             self.learner.optimizer.load(checkpoint / OPTIMIZER_FILE)
+        self.best: Adapter | None = None
+        """The adapter of `state.watch.best_step`, on the CPU."""
+        if checkpoint and point.state.watch.best_step is not None:
+            self.best = _read_best(checkpoint / BEST_FILE, adapter) if (checkpoint / BEST_FILE).exists() else adapter
+        self.pause_at: int | None = None
+        """An earlier step to end at, on the schedule of the whole run."""
         self.state: TrainState = point.state
         self._saved = self._resumed = point.state
         warm_start = RunFolder(config.run_dir).warm_start().adapter if config.sft else None
@@ -150,7 +161,7 @@ class Checkpointer:
 
     @property
     def is_over(self) -> bool:
-        return self.state.step >= self.total_steps or bool(self.state.stopped)
+        return self.state.step >= (self.pause_at or self.total_steps) or bool(self.state.stopped)
 
     def log(self, name: str, lines: Sequence[Mapping[str, Any]]) -> None:
         self._logs.append(name, lines)
@@ -175,6 +186,8 @@ class Checkpointer:
             "trained_tokens": report.trained_tokens,
             "peak_memory_gb": hardware.peak_memory(self.runtime.policy.device) / 1e9,
         }
+        if report.held:
+            line |= {"learning_rate": line["learning_rate"] * report.held.kept, "update_kl": report.held.kl}
         line["tokens_per_second"] = line.get("completion_tokens", report.trained_tokens) / line["step_seconds"]
         has_learnt = report.grad_norm is not None and any(any(example.advantages) for example in batch.examples)
         rewards = [*before.reward_span, *batch.rewards]
@@ -182,6 +195,8 @@ class Checkpointer:
             step=step,
             unlogged=line,
             next_draw=before.next_draw + batch.draws,
+            auto_rate=next_rate(before.auto_rate, report.held),
+            watch=before.watch.after_step(batch.work, batch.rewards),
             idle_steps=0 if has_learnt else before.idle_steps + 1,
             first_reward=line.get("reward") if before.first_reward is None else before.first_reward,
             reward_span=[min(rewards), max(rewards)] if rewards else [],
@@ -211,7 +226,7 @@ class Checkpointer:
     @asynccontextmanager
     async def saving_on_exit(self) -> AsyncIterator[None]:
         """If the block fails or is interrupted, a checkpoint holds the last whole step, unless the next altered it."""
-        checkpoint_size = 12 * sum(tensor.numel() for tensor in tensors(self.learner.adapter)) + (4 << 20)
+        checkpoint_size = 16 * sum(tensor.numel() for tensor in tensors(self.learner.adapter)) + (4 << 20)
         try:
             with room_kept(self._folder.path / ".room-for-a-checkpoint", checkpoint_size):
                 yield
@@ -222,17 +237,22 @@ class Checkpointer:
             except OSError as error:
                 log.warning("No checkpoint could be saved (%s). --resume goes on from the last one.", error.strerror)
             raise
-        if self.config.run.save_steps or self.state.stopped:
+        if self.config.run.save_steps or self.state.stopped or self.pause_at:
             await self.runtime.model_thread(self._checkpoint)
 
     def save_result(self) -> None:
-        """Leave the adapter in the folder, beside one that has been promoted."""
+        """Leave the best adapter or else the last in the folder, beside one that has been promoted."""
         state, folder = self.state, self._folder
         if state.step != self._resumed.step or folder.manifest.get("steps") != state.step:
+            best = self.best if self.config.run.keep_best else None
             folder.withdraw_verdict()
             with staged_folder(folder.candidate if folder.read_promotion() else folder.adapter) as staged:
-                self._write_adapter(staged)
+                self._write_adapter(best or self.learner.adapter, staged)
                 self.runtime.spec.renderer.tokenizer.save_pretrained(staged)
+            kept_step = state.watch.best_step if best else state.step
+            if kept_step != state.step:
+                log.info("Step %d did best on the watch rows, so the adapter is that step's.", kept_step)
+            folder.record(kept_step=kept_step, watch_score=state.watch.best_score)
         folder.record(
             steps=state.step,
             next_draw=state.next_draw,
@@ -246,8 +266,10 @@ class Checkpointer:
             return False
 
         def write(folder: Path) -> None:
-            self._write_adapter(folder)
+            self._write_adapter(self.learner.adapter, folder)
             self.learner.optimizer.save(folder / OPTIMIZER_FILE)
+            if self.best and self.state.watch.best_step != self.state.step:
+                _write_best(folder / BEST_FILE, self.best)
 
         # After an early stop, the older checkpoints may be the good ones.
         keep = None if self.state.stopped else self.config.run.save_total_limit
@@ -255,11 +277,21 @@ class Checkpointer:
         self._saved = self.state
         return True
 
-    def _write_adapter(self, folder: Path) -> None:
+    def _write_adapter(self, adapter: Adapter, folder: Path) -> None:
         spec = self.runtime.spec
         base = spec.base
-        save_adapter(self.learner.adapter, folder, self.runtime.policy.model, base)
+        save_adapter(adapter, folder, self.runtime.policy.model, base)
         write_note(folder, note_for(self.config, base) | ({"tools": spec.tools} if spec.tools else {}))
         write_history(folder, self.history)
         if spec.template:
             write_text(folder / TEMPLATE_FILE, spec.template)
+
+
+def _write_best(path: Path, adapter: Adapter) -> None:
+    factors = {f"{layer}.{name}": getattr(lora, name) for layer, lora in adapter.items() for name in ("down", "up")}
+    path.write_bytes(save(factors))
+
+
+def _read_best(path: Path, like: Adapter) -> Adapter:
+    factors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    return {layer: Lora(factors[f"{layer}.down"], factors[f"{layer}.up"], lora.alpha) for layer, lora in like.items()}

@@ -1,24 +1,17 @@
-"""When to end a run early: it has nothing to learn from, or the watch rows show that it has collapsed."""
+"""Ending a run that has nothing to learn from, and saying why."""
 
 import logging
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from pawl.config.rewards import FunctionReward, JudgeReward
-from pawl.config.schema import Config, GuardsConfig
+from pawl.config.schema import Config
 from pawl.errors import RunError
-from pawl.evaluation.evaluate import EvalModel, EvalResult, EvalSet, evaluate
-from pawl.evaluation.guards import Answers, fault_guard
-from pawl.evaluation.stats import compare
-from pawl.evaluation.verdict import PairedScores
-from pawl.model.lora import Adapter
 from pawl.rewards.scorer import Scorer
 from pawl.runs.checkpoint import TrainState
-from pawl.runs.logs import mean
 from pawl.text import number
-from pawl.training.checkpointer import Checkpointer
 
 log = logging.getLogger(__name__)
 
@@ -96,73 +89,3 @@ def _why_idle(metrics: Mapping[str, Any], config: Config) -> str:
         "from the differences. Read some answers in rollouts.jsonl. Then try examples in the prompt, partial credit, "
         "easier or harder rows, or a higher sampling.temperature, num_generations or max_completion_length."
     )
-
-
-class Validation:
-    """Scores on the watch rows during training. These rows never take part in the gate."""
-
-    def __init__(self, eval_set: EvalSet, run: Checkpointer, start: Adapter) -> None:
-        self._eval_set, self._run = eval_set, run
-        self._start: EvalModel | EvalResult = EvalModel(run.runtime, start)
-
-    async def run_if_due(self) -> None:
-        """It stops the run on a collapse."""
-        run, step, every = self._run, self._run.state.step, self._run.config.run.eval_steps
-        if not (every and self._eval_set.rows) or step % every or run.state.watched_step == step:
-            return
-        collapse = await self._score(step)
-        run.update(watched_step=step)
-        if collapse and run.config.run.stop_on_collapse:
-            run.update(stopped=f"The policy has collapsed. {collapse}", collapsed=True)
-
-    async def _score(self, step: int) -> str | None:
-        """Returns how the policy has collapsed since the start, if it has."""
-        eval_set, run = self._eval_set, self._run
-        models = [self._start, EvalModel(run.runtime, run.learner.adapter, version=step)]
-        if step == 0:
-            (start,) = await evaluate([self._start], eval_set)
-            models = [start, start]
-        first, now = await evaluate(models, eval_set)
-        if eval_set.is_repeatable:
-            self._start = first
-
-        means = {metric: mean(scores) for metric, scores in now.scores.items()}
-        named = {metric.name: means[metric] for metric in eval_set.metrics}
-        run.log("watch", [{"step": step, "reward": means[eval_set.training], "metrics": named}])
-        parts = []
-        for metric, value in means.items():
-            earlier = f" (from {number(mean(first.scores[metric]))})" if step else ""
-            parts.append(f"{metric.name} {number(value)}{earlier}")
-        run.held_out = f"{', '.join(parts)} at step {step}"
-        log.info("watch: %s, on %d rows", run.held_out, len(eval_set.rows))
-        answers = eval_set.answers(first), eval_set.answers(now)
-        return collapsed(eval_set.paired(first, now), *answers, run.config.gate.guards)
-
-
-ALPHA = 0.001
-"""The watch rows are looked at many times, so only a large and certain fall counts."""
-SCORE_FALL = 0.1
-"""As a share of the metric's range."""
-FAULT_RISE = 0.5
-# Not length or sameness, which healthy runs pass through; nor unscored rows, which may be the judge's fault.
-FATAL_FAULTS = ("empty", "repetitive", "truncated")
-
-
-def collapsed(metrics: Sequence[PairedScores], before: Answers, after: Answers, config: GuardsConfig) -> str | None:
-    """Why the run should stop, if it should. `before`, here and in the metrics, is step 0; `after` is now."""
-    for metric in metrics:
-        pairs = metric.pairs()
-        result = compare(pairs, ALPHA)
-        if result.high < -max(metric.tolerance, SCORE_FALL * pairs.width):
-            return f"{metric.name} on the watch rows fell from {result.before:.3f} to {result.after:.3f}."
-    if not before:
-        return None
-    for name in FATAL_FAULTS:
-        limit = getattr(config, name)
-        if limit is not None:
-            guard = fault_guard(name, before, after, max(limit, FAULT_RISE), ALPHA)
-            if not guard.passed:
-                return (
-                    f"The share of {name} answers on the watch rows rose from {guard.before:.0%} to {guard.after:.0%}."
-                )
-    return None

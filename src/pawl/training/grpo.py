@@ -20,9 +20,10 @@ from pawl.seeds import row_index
 from pawl.text import excerpt, number
 from pawl.threads import all_of, cancel
 from pawl.training.checkpointer import Checkpointer, StepBatch
-from pawl.training.early_stop import EarlyStopping, Validation
+from pawl.training.early_stop import EarlyStopping
 from pawl.training.mismatch import probe_sampler
 from pawl.training.packing import Example
+from pawl.training.watch import Watcher
 from pawl.types import Episode, Group, Request, RewardContext, Row, Sampler, TrainerState, Turn
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ class Grpo:
         rows: Sequence[Row],
         actor: Actor,
         scorer: Scorer,
-        validation: Validation,
+        watcher: Watcher,
         usage: Callable[[], Mapping[str, int]],
     ) -> None:
         """`usage` gives what the frozen models have been asked so far."""
@@ -43,14 +44,14 @@ class Grpo:
         self._sampler = TimedSampler(actor.sampler)
         actor = replace(actor, sampler=self._sampler)
         self._scheduler = RolloutScheduler(rows, actor, scorer, self._settings, run.state.next_draw)
-        self._validation, self._early_stopping = validation, EarlyStopping(run.config, scorer, run.total_steps)
+        self._watcher, self._early_stopping = watcher, EarlyStopping(run.config, scorer, run.total_steps)
         self._usage, self._used = usage, usage()
 
     async def begin(self) -> None:
         runtime = self._run.runtime
         prompt = runtime.spec.renderer.encode([{"role": "user", "content": "Hello"}])[-8:]
         await probe_sampler(runtime.sampler, runtime.policy, runtime.model_thread, self._run.learner.adapter, prompt)
-        await self._validation.run_if_due()
+        await self._watcher.begin()
 
     async def next_batch(self) -> StepBatch:
         """Hand the sampler the newest adapter, and wait for scored groups."""
@@ -88,6 +89,7 @@ class Grpo:
             draws=len(drawn),
             row_keys=[key for group in groups for key in likenesses(group.row)],
             rewards=scores(drawn),
+            work=self._watcher.work(drawn),
             metrics=metrics,
             rollouts=list(rollout_lines(version + 1, drawn, is_trained)),
             samples=_samples(drawn) if self._run.config.run.log_completions else (),
@@ -117,9 +119,12 @@ class Grpo:
         reason = self._early_stopping.reason_to_finish(metrics, run.state)
         if reason:
             run.update(stopped=reason)
-        await self._validation.run_if_due()
+        await self._watcher.score_if_due()
         if run.is_over:
             self._early_stopping.require_a_score(run.state)
+
+    async def finish(self) -> None:
+        await self._watcher.finish()
 
     async def aclose(self) -> None:
         """End whatever was being sampled ahead."""

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from pawl.seeds import derive_seed
 from pawl.training.checkpointer import Checkpointer, StepBatch
-from pawl.training.step import learning_rate
+from pawl.training.optimizer import step_size
 
 
 class Algorithm(Protocol):
@@ -21,6 +21,9 @@ class Algorithm(Protocol):
     async def review(self, metrics: Mapping[str, Any]) -> None:
         """After each step. It may stop the run early, or raise RunError."""
 
+    async def finish(self) -> None:
+        """After the last checkpoint, and before the result is chosen."""
+
     async def aclose(self) -> None: ...
 
 
@@ -33,13 +36,13 @@ async def train_loop(algorithm: Algorithm, run: Checkpointer, after_step: AfterS
 
     def step(batch: StepBatch) -> dict[str, Any]:
         number = run.state.step + 1
-        rate = learning_rate(run.settings, number, run.total_steps)
+        size = step_size(run.settings, number, run.total_steps, run.state.auto_rate)
         seed = derive_seed(run.config.train.seed, "dropout", number)
         if batch.rollouts:
             run.log("rollouts", batch.rollouts)
         run.history.update(batch.row_keys)
-        report = run.learner.step(batch.examples, rate, seed, run.state.step)
-        return run.end_step(batch, report, {"learning_rate": rate, **algorithm.costs()})
+        report = run.learner.step(batch.examples, size.learning_rate, seed, run.state.step, size.target_kl)
+        return run.end_step(batch, report, {"learning_rate": size.learning_rate, **algorithm.costs()})
 
     async with run.saving_on_exit(), aclosing(algorithm):
         await algorithm.begin()
@@ -50,4 +53,5 @@ async def train_loop(algorithm: Algorithm, run: Checkpointer, after_step: AfterS
             if after_step:
                 await after_step(run)
             await run.checkpoint_if_due()
+    await algorithm.finish()
     await model_thread(run.save_result)

@@ -9,7 +9,7 @@ from pawl.model.trie import covering_rows, shared_length
 from pawl.types import Tokens, Turn
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Example:
     """An episode as the learner sees it. Only sampled tokens carry loss."""
 

@@ -55,6 +55,9 @@ class Sft:
         if self._run.state.idle_steps >= min(_MAX_IDLE_STEPS, self._run.total_steps):
             raise RunError("The gradient is not finite. Try model.dtype: float32, or a lower sft.learning_rate.")
 
+    async def finish(self) -> None:
+        pass
+
     async def aclose(self) -> None:
         pass
 

@@ -1,20 +1,15 @@
 """One training step: examples in, an updated adapter out. It sees tokens and advantages, never text or rewards."""
 
-import json
 import logging
-import math
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import pairwise
-from pathlib import Path
 from statistics import fmean
 from typing import Protocol
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save
 from torch import Tensor
 
 from pawl.config.schema import Config, OptimizerSettings, SftConfig, TrainConfig
@@ -25,6 +20,7 @@ from pawl.model.policy import Policy
 from pawl.model.trie import shared_length
 from pawl.training.losses import Loss, LossInputs, Totals, policy_loss, sft_loss, within_reach
 from pawl.training.mismatch import Logprobs, MismatchCheck
+from pawl.training.optimizer import HeldUpdate, Optimizer, TrustRegion, kl_sample
 from pawl.training.packing import Example, Pack, pack
 from pawl.types import Turn
 
@@ -60,6 +56,8 @@ class StepReport:
     trained_tokens: int = 0
     metrics: Mapping[str, float | None] = field(default_factory=dict)
     """The loss's own, and the `logprob_gap` between sampler and trainer."""
+    held: HeldUpdate | None = None
+    """If the step had a target KL, and made an update."""
 
 
 class Backprop(Protocol):
@@ -68,6 +66,9 @@ class Backprop(Protocol):
 
     def forward_backward(self, batch: TrainBatch, adapter: Adapter, loss_scale: float, is_first: bool) -> LossStats:
         """One pass, which leaves its gradient on `adapter`. After the first, a step's passes have the same batch."""
+
+    def first_logprobs(self) -> Mapping[Example, Tensor]:
+        """What this process's part of the step's first pass found for the sampled tokens."""
 
 
 class Learner:
@@ -91,10 +92,17 @@ class Learner:
         frozen = copy_adapter(reference, policy.device, policy.dtype) if config.train.beta else None
         self._backprop.prepare(config, frozen)
 
-    def step(self, examples: Sequence[Example], learning_rate: float, seed: int = 0, version: int = 0) -> StepReport:
+    def step(
+        self,
+        examples: Sequence[Example],
+        learning_rate: float,
+        seed: int = 0,
+        version: int = 0,
+        target_kl: float | None = None,
+    ) -> StepReport:
         """`version` is that of the adapter as it now is."""
         tokens = sum(example.sampled_tokens for example in examples)
-        totals = Totals(len(examples), tokens, self._config.sampling.max_completion_length)
+        totals = Totals(len(examples), tokens, self._config.sampling.completion_limit)
         if self._is_sft:
             stats = self._pass(TrainBatch(examples, totals, self._token_budget(examples), seed, None), is_first=True)
             return StepReport(stats["loss"], self.optimizer.step(learning_rate), tokens)
@@ -108,11 +116,12 @@ class Learner:
             return StepReport(metrics=metrics | {"logprob_gap": self._mismatch.gap(examples)})
 
         batch = TrainBatch(useful, totals, self._token_budget(useful), seed, version)
-        passes, norms = [], []
+        passes, norms, region = [], [], None
         for iteration in range(settings.num_iterations):
             stats = self._pass(batch, is_first=iteration == 0)
             if iteration == 0:
                 metrics["logprob_gap"] = self._mismatch.gap(examples, stats["gap"], stats["fresh_tokens"])
+                region = self._trust_region(batch) if target_kl else None
             passes.append(stats)
             norms.append(self.optimizer.step(learning_rate))
         for name in sorted(passes[0].keys() - {"loss", "gap", "fresh_tokens"}):
@@ -123,7 +132,21 @@ class Learner:
             grad_norm=fmean(applied) if applied else None,
             trained_tokens=sum(example.sampled_tokens for example in useful),
             metrics=metrics,
+            held=region.hold(target_kl) if region and target_kl and applied else None,
         )
+
+    @torch.no_grad()
+    def _trust_region(self, batch: TrainBatch) -> TrustRegion:
+        policy, temperature, known = self.policy, self._config.sampling.temperature, self._backprop.first_logprobs()
+        packs = pack(kl_sample(batch.examples), batch.token_budget, policy.shares_prefixes)
+        logp: list[Tensor] = []
+        for one in packs:
+            if all(example in known for example in one.examples):
+                logp += [known[example] for example in one.examples]
+            else:  # another rank trained on it
+                with policy.using(self.adapter):
+                    logp.append(policy.logprobs(one.turns, temperature))
+        return TrustRegion(policy, self.adapter, packs, torch.cat(logp), temperature)
 
     def _pass(self, batch: TrainBatch, is_first: bool) -> LossStats:
         self.optimizer.discard()
@@ -193,6 +216,14 @@ class LocalBackprop:
             return {}
         totals = torch.stack([torch.stack(list(stats.values())) for stats in sums]).sum(dim=0)
         return dict(zip(sums[0], totals.tolist(), strict=True))
+
+    def first_logprobs(self) -> dict[Example, Tensor]:
+        found: dict[Example, Tensor] = {}
+        for part in self._parts:
+            assert part.first_logp is not None
+            sizes = [example.sampled_tokens for example in part.pack.examples]
+            found.update(zip(part.pack.examples, part.first_logp.split(sizes), strict=True))
+        return found
 
     def _begin(self, batch: TrainBatch) -> None:
         budget = min(batch.token_budget, self._most_tokens)
@@ -280,59 +311,3 @@ class LocalBackprop:
 
     def _is_checkpointed(self, one: Pack) -> bool:
         return self._must_checkpoint or is_checkpointed(self._config.train, self._policy.estimate, one.tokens)
-
-
-class Optimizer:
-    """AdamW on float32 adapters, with clipping, loss scaling for float16, and state that needs no pickle."""
-
-    def __init__(self, parameters: list[Tensor], settings: OptimizerSettings, compute_dtype: torch.dtype) -> None:
-        self._parameters, self._max_norm = parameters, settings.max_grad_norm or torch.inf
-        self._adamw = torch.optim.AdamW(parameters, weight_decay=settings.weight_decay, fused=True)
-        self.updates = 0
-        """How many times this process has changed the parameters."""
-        device = parameters[0].device.type
-        self._scaler = torch.amp.GradScaler(device, init_scale=2.0**12, enabled=compute_dtype == torch.float16)
-
-    def loss_scale(self) -> float:
-        """What the loss must be multiplied by before the backward pass."""
-        return self._scaler.scale(torch.ones((), device=self._parameters[0].device)).item()
-
-    def step(self, learning_rate: float) -> float | None:
-        """Apply the gradient and return its norm before clipping. One that is not finite is dropped: None."""
-        self._adamw.param_groups[0]["lr"] = learning_rate
-        self._scaler.unscale_(self._adamw)
-        norm = torch.nn.utils.clip_grad_norm_(self._parameters, self._max_norm)
-        if finite := bool(norm.isfinite()):
-            self.updates += 1
-            self._adamw.step()
-        self._scaler.update()
-        self.discard()
-        return norm.item() if finite else None
-
-    def discard(self) -> None:
-        self._adamw.zero_grad()
-
-    def save(self, path: Path) -> None:
-        state = self._adamw.state_dict()["state"]
-        tensors = {f"{index}.{name}": value.cpu() for index, entry in state.items() for name, value in entry.items()}
-        path.write_bytes(save(tensors, metadata={"loss_scaler": json.dumps(self._scaler.state_dict())}))
-
-    def load(self, path: Path) -> None:
-        state: dict[int, dict[str, Tensor]] = {}
-        with safe_open(path, "pt") as file:
-            for key in file.keys():  # noqa: SIM118 (it is not a mapping)
-                index, name = key.split(".")
-                state.setdefault(int(index), {})[name] = file.get_tensor(key).clone()
-            if scaler := json.loads(file.metadata()["loss_scaler"]):
-                self._scaler.load_state_dict(scaler)
-        self._adamw.load_state_dict(self._adamw.state_dict() | {"state": state})
-
-
-def learning_rate(settings: OptimizerSettings, step: int, total_steps: int) -> float:
-    """`step` counts from 1. No step gets a rate of 0, which would waste the batch that it sampled."""
-    warmup = settings.warmup_steps or math.ceil(settings.warmup_ratio * total_steps)
-    if step <= warmup:
-        return settings.learning_rate * step / (warmup + 1)
-    progress = (step - 1 - warmup) / (total_steps - warmup)
-    shapes = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return settings.learning_rate * shapes[settings.lr_scheduler_type]

@@ -181,7 +181,7 @@ _NOT_NEEDED = {
     "The sampling lengths set the limit. Oumi ignores this for GRPO too.": "model_max_length",
 }
 _LACKING = {
-    "pawl's optimiser is AdamW, with betas 0.9 and 0.999 and epsilon 1e-8.": "optim* adam_* sgd_*",
+    "pawl's optimiser is AdamW, with beta2 0.999 and epsilon 1e-8.": "optim* adam_* sgd_*",
     "pawl's schedules take no options, and fall to 0.": "lr_scheduler_kwargs min_lr_ratio",
     "pawl samples afresh for each update, and makes one update of the whole batch.": (
         "generation_batch_size steps_per_generation ppo_mini_batch_size"
@@ -206,7 +206,6 @@ _AS_PAWL_DOES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("use_dora", "use_rslora", "sync_ref_model", "use_kl_in_reward", "enable_mlflow"), (False,)),
     **dict.fromkeys(("entropy_coef", "entropy_coeff", "use_bnb_nested_quant"), (0,)),
     **dict.fromkeys(("shuffle_dataset", "disable_dropout", "use_bias_correction_kl", "top_entropy_quantile"), (1,)),
-    "adam_beta1": (0.9,),
     "adam_beta2": (0.999,),
     "adam_epsilon": (1e-8,),
     "kl_loss_type": ("low_var_kl", "k3"),

@@ -7,9 +7,9 @@ from pawl.config.schema import Config
 
 _SAME_NAMES = {
     "model": "chat_template_kwargs",
-    "sampling": "num_generations max_completion_length temperature top_p top_k min_p repetition_penalty",
+    "sampling": "num_generations temperature top_p top_k min_p repetition_penalty",
     "train": (
-        "num_train_epochs learning_rate weight_decay max_grad_norm epsilon epsilon_high beta scale_rewards "
+        "num_train_epochs weight_decay max_grad_norm epsilon epsilon_high beta "
         "num_iterations mask_truncated_completions seed"
     ),
     "run": "save_total_limit log_completions report_to",
@@ -23,6 +23,8 @@ _ELSEWHERE = {
     "TRL sends text prompts as they are, and applies the tokenizer's template to messages.": ("model.chat_template",),
     "TRL does not cut prompts. Filter the rows first.": ("sampling.max_prompt_length", "sampling.long_prompts"),
     "Set eval_strategy and eval_steps once GRPOTrainer has an `eval_dataset`.": ("run.eval_steps",),
+    "See TRL's load_best_model_at_end and EarlyStoppingCallback.": ("run.keep_best", "run.patience"),
+    "TRL's learning rate is a number.": ("train.target_kl",),
     "Use SFTTrainer first.": ("sft",),
     "TRL has no gate.": ("gate",),
 }
@@ -45,6 +47,7 @@ def to_trl(ledger: Ledger, config: Config) -> None:
     for section, names in _SAME_NAMES.items():
         for name in names.split():
             put(name, getattr(getattr(config, section), name), f"{section}.{name}")
+    _fixed_choices(ledger, config)
     put("per_device_train_batch_size", sampling.num_generations, "sampling.num_generations")
     put("gradient_accumulation_steps", train.prompts_per_step, "train.prompts_per_step")
     ledger.notes.append("The batch is for one process. With more, divide gradient_accumulation_steps among them.")
@@ -80,6 +83,23 @@ def to_trl(ledger: Ledger, config: Config) -> None:
     for setting, name in _LORA.items():
         ledger.put(f"LoraConfig.{name}", getattr(config.lora, setting), f"lora.{setting}")
     ledger.put("LoraConfig.task_type", "CAUSAL_LM")
+
+
+def _fixed_choices(ledger: Ledger, config: Config) -> None:
+    """For what pawl works out as it runs, and TRL has to be told."""
+    sampling, train = config.sampling, config.train
+    choices = (
+        ("sampling.max_completion_length", sampling.max_completion_length, "auto", sampling.completion_limit),
+        ("train.learning_rate", train.learning_rate, "auto", 2e-4),
+        ("train.scale_rewards", train.scale_rewards, "mean", "group"),
+    )
+    for setting, value, pawls_own, stand_in in choices:
+        name = setting.partition(".")[2]
+        ledger.put(f"GRPOConfig.{name}", stand_in if value == pawls_own else value, setting)
+        if value == pawls_own:
+            ledger.notes.append(f"TRL has no `{name}: {value}`, so {stand_in} stands in for it.")
+    if train.adam_beta1 is not None:
+        ledger.put("GRPOConfig.adam_beta1", train.adam_beta1, "train.adam_beta1")
 
 
 def _vllm(ledger: Ledger, config: Config) -> None:

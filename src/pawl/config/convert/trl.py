@@ -217,6 +217,7 @@ def carry_training(ledger: Ledger) -> None:
             _number(ledger, f"{section}.{name}", name)
     _number(ledger, "sampling.repetition_penalty", "repetition_penalty")
     _number(ledger, "train.seed", "seed")
+    _number(ledger, "train.adam_beta1", "adam_beta1")
     if ledger.has("top_k"):  # older versions turn it off with -1
         ledger.put("sampling.top_k", max(ledger.number("top_k"), 0), "top_k")
     for name in ("min_new_tokens", "min_tokens"):

@@ -26,7 +26,6 @@ sampling:
 train:
   max_steps: 30
   prompts_per_step: 2
-  learning_rate: 2.0e-4
 
 run:
   name: dialogue

@@ -37,7 +37,6 @@ sampling:
 
 train:
   max_steps: 20
-  learning_rate: 5e-5
 
 run:
   name: repair-desk

@@ -38,7 +38,6 @@ sampling:
 
 train:
   max_steps: 12 # in each round
-  learning_rate: 2.0e-4
 
 gate:
   by: type

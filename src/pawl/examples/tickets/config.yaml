@@ -4,7 +4,6 @@ model:
 
 data:
   train: tickets.jsonl # columns: ticket, team
-  watch_size: 50
   system: "Route each support ticket. Answer with one word: payment, delivery, return, login or website."
   # A model has to succeed now and then before it can learn, and examples get it there.
   # They cost almost nothing: what prompts share is computed once.
@@ -26,12 +25,10 @@ rewards:
   - {use: "rewards.py:names_a_team", weight: 0.1}
 
 sampling:
-  num_generations: 16
   max_completion_length: 4
 
 train:
   max_steps: 60
-  learning_rate: 1.5e-4
 
 gate:
   by: team
@@ -40,5 +37,4 @@ gate:
 
 run:
   name: tickets
-  eval_steps: 10
   log_completions: true

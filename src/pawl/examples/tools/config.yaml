@@ -41,7 +41,6 @@ sampling:
 train:
   max_steps: 12
   prompts_per_step: 6
-  learning_rate: 2.0e-4
 
 gate:
   by: asks_for

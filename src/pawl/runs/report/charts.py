@@ -58,7 +58,8 @@ _CHARTS = (
         hides_zero=True,
     ),
     Chart("health", "KL", "From the starting policy.", {"kl": "KL"}),
-    Chart("health", "Learning rate", "As scheduled.", {"learning_rate": "rate"}, is_noisy=False),
+    Chart("health", "Learning rate", "As applied.", {"learning_rate": "rate"}, is_noisy=False),
+    Chart("health", "Size of an update", "The KL from the step before, in nats an episode.", {"update_kl": "KL"}),
     Chart(
         "time",
         "Seconds per step",
@@ -132,12 +133,12 @@ def _columns(lines: Sequence[tuple[float, Step]], key: str) -> dict[str, Points]
 
 
 def _gate_points(run: Run) -> dict[str, Points]:
-    """The starting model's scores at step 0, and each candidate's at its last step."""
+    """The starting model's scores at step 0, and each candidate's at the step that it is from."""
     points: dict[str, Points] = {}
     for training in run.trainings:
         if verdict := training.verdict:
             reward = {"reward": verdict.training_reward} if verdict.training_reward else {}
             for name, result in {**verdict.metrics, **reward}.items():
                 start: Points = [] if training.earlier_steps else [(0, result.before)]
-                points.setdefault(name, start).append((training.earlier_steps + training.last_step, result.after))
+                points.setdefault(name, start).append((training.earlier_steps + training.kept_step, result.after))
     return points

@@ -75,7 +75,7 @@ def _signal(steps: Sequence[Step]) -> Iterator[Diagnosis]:
         yield Diagnosis(
             "The reward fell",
             f"It averaged {best:.3f} at its best, and {reward.end:.3f} at the end.",
-            "Go back to a checkpoint from before the fall, and lower train.learning_rate or set train.beta.",
+            "Go back to before the fall, and lower train.target_kl or learning_rate, or set train.beta.",
             True,
         )
     elif tied.end >= 0.75 and (reward.has_risen() or (tied.start < tied.end - 0.25 and reward.end > reward.start)):
@@ -99,7 +99,8 @@ def _signal(steps: Sequence[Step]) -> Iterator[Diagnosis]:
             _FLAT,
             f"It averaged {reward.start:.3f} at the start and {reward.end:.3f} at the end, no rise beyond its noise.",
             "Check in the rollouts that better answers earn more, and run `pawl audit`. Then raise "
-            "train.learning_rate, or train for longer. A ranking judge's mean is always flat: go by held-out scores.",
+            "train.target_kl or learning_rate, or train for longer. "
+            "A ranking judge's mean is always flat: go by held-out scores.",
         )
     names = dict.fromkeys(key for step in steps for key in step if key.startswith("reward/"))
     if any(reward.values):
@@ -169,10 +170,10 @@ def _answers(steps: Sequence[Step]) -> Iterator[Diagnosis]:
         yield Diagnosis("Answers have shrunk", moved, fix)
     moved = f"It went from {entropy.start:.3f} to {entropy.end:.3f} nats a token"
     if entropy.is_long and entropy.end < min(entropy.start / 5, 0.1) and not Curve(steps, "reward").has_risen():
-        fix = "Lower train.learning_rate, set train.beta, or raise sampling.temperature."
+        fix = "Lower train.target_kl or learning_rate, set train.beta, or raise sampling.temperature."
         yield Diagnosis(_COLLAPSED, f"{moved} with no gain, so the model no longer explores.", fix, True)
     if entropy.end > max(2 * entropy.start, entropy.start + 1):
-        fix = "Read the latest rollouts. If they are garbled, go back to a checkpoint and lower train.learning_rate."
+        fix = "Read the latest rollouts. If they are garbled, lower train.target_kl or learning_rate."
         yield Diagnosis("Entropy is climbing", f"{moved}.", fix, True)
 
 

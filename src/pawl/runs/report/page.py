@@ -18,10 +18,10 @@ from markupsafe import Markup, escape
 from pawl.config.raw import format_yaml
 from pawl.evaluation.verdict import Verdict
 from pawl.files import write_text
-from pawl.runs.folder import champion, now
+from pawl.runs.folder import RunFolder, champion, now
 from pawl.runs.report.charts import charts
 from pawl.runs.report.diagnoses import MIN_STEPS, Diagnosis, diagnose
-from pawl.runs.report.reading import DAMAGE, Run, read_run
+from pawl.runs.report.reading import DAMAGE, Run, read_runs
 from pawl.runs.report.transcripts import ANSWER_BYTES, ROLLOUT_BYTES, as_text, sample_answers, sample_rollouts
 from pawl.text import count
 from pawl.version import __version__
@@ -66,6 +66,8 @@ def _latest_outcome(run: Run) -> Headline:
         )
     if status == "running":
         return Headline("none", "No verdict yet", f"The run had not ended when this page was written. {progress}")
+    if dropped := run.manifest.get("dropped"):
+        return Headline("none", "Dropped", str(dropped))
     if run.manifest.get("command") == "sft":
         return Headline("none", "Warm start finished", f"{progress} A warm start alone is not gated.")
     why = "The gate was off" if run.setting("gate.enabled") is False else "There is no verdict in the run folder"
@@ -86,11 +88,12 @@ def _finding(verdict: Verdict) -> str:
 
 def facts(run: Run) -> list[str]:
     """The line under the headline."""
-    hardware, seconds = run.manifest.get("hardware"), elapsed(run)
+    hardware, seconds, judged = run.manifest.get("hardware"), elapsed(run), run.judged
     found = [
         run.setting("model.name"),
         len(run.trainings) > 1 and count(len(run.trainings), "round"),
         count(len(run.steps or run.warm_start), "step"),
+        judged and judged.kept_step != judged.last_step and f"step {judged.kept_step} kept",
         seconds and duration(seconds),
         isinstance(hardware, dict) and ", ".join(map(str, hardware.values())),
         str(run.manifest.get("started", ""))[:10],
@@ -167,10 +170,15 @@ class Findings:
 def leave_report(folder: Path) -> None:
     """Write the report of a run that is ending. A fault here must not hide how the run ended, so it only warns."""
     try:
-        run = read_run(folder)
-        write_page([run], run.path / FILE)
+        runs = read_runs(folder)
+        write_page(runs, page_of(folder, runs))
     except Exception as error:
         log.warning("%s could not be written (%s: %s).", FILE, type(error).__name__, error)
+
+
+def page_of(folder: Path, runs: Sequence[Run]) -> Path:
+    """Where the report of `folder` goes, given what it was read as."""
+    return (folder if RunFolder(folder).arms.is_dir() else runs[0].path) / FILE
 
 
 def write_page(runs: Sequence[Run], path: Path) -> list[Findings]:

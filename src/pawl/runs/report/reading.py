@@ -34,10 +34,16 @@ class Training:
     steps: Sequence[Step]
     watch: Sequence[Step]
     verdict: Verdict | None
+    manifest: Mapping[str, Any]
 
     @property
     def last_step(self) -> int:
         return int(self.steps[-1]["step"] or 0) if self.steps else 0
+
+    @property
+    def kept_step(self) -> int:
+        """The one that its adapter is from."""
+        return int(number(self.manifest.get("kept_step")) or self.last_step)
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,12 @@ class Run:
         section, name = key.split(".")
         values = self.settings.get(section)
         return values.get(name) if isinstance(values, Mapping) else None
+
+
+def read_runs(path: Path) -> list[Run]:
+    """A sweep stands for its arms."""
+    folder = RunFolder(path)
+    return [read_run(run.path) for run in (folder.arms.is_dir() and folder.ranked_arms()) or [folder]]
 
 
 def read_run(path: Path) -> Run:
@@ -101,7 +113,8 @@ def _trainings(run: RunFolder, damage: list[str]) -> Iterator[Training]:
         steps = list(read_lines(path / "metrics.jsonl", _step, damage))
         looks = list(read_lines(path / "watch.jsonl", _look, damage))
         verdict = _whole(path / "gate.json", _verdict, damage)
-        training = Training(path, round or None, earlier_steps, steps, looks, verdict)
+        manifest = _whole(path / "run.json", lambda file: dict(_json(file)), []) or {}
+        training = Training(path, round or None, earlier_steps, steps, looks, verdict, manifest)
         yield training
         earlier_steps += training.last_step
 

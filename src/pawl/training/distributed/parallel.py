@@ -18,7 +18,7 @@ from pawl.model.lora import Adapter, Lora, tensors
 from pawl.model.policy import Policy
 from pawl.threads import ModelThread, all_of
 from pawl.training.distributed.rpc import Workers
-from pawl.training.packing import pack, share_out
+from pawl.training.packing import Example, pack, share_out
 from pawl.training.step import FILLER, LocalBackprop, LossStats, TrainBatch
 from pawl.types import Request, Sampler, Turn
 
@@ -117,6 +117,9 @@ class DataParallelBackprop:
         self._workers.call_all("sum_gradients")
         sum_gradients(adapter)
         return {name: sum(one.get(name, 0.0) for one in stats) for name in set().union(*stats)}
+
+    def first_logprobs(self) -> Mapping[Example, Tensor]:
+        return self._own.first_logprobs()
 
     def _share_out(self, batch: TrainBatch) -> TrainBatch:
         """Returns rank 0's share. Each keeps the whole step's totals, so the sum of their gradients is the step's."""
