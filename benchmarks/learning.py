@@ -1,37 +1,55 @@
 """How soon training reaches a held-out score, where it ends, and how its worst type of row does.
 
 The clock runs from before the first step, with the model loaded and any warm start done. It counts all that training
-does, the watch rows included, and is stopped while this benchmark scores held-out rows.
+does, the watch rows included, and is stopped while this benchmark scores held-out rows. Each run has one thread, and
+as many run at once as there are cores.
 """
 
 import argparse
 import json
 import logging
-import shutil
 import tempfile
 import time
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass, replace
-from itertools import groupby
+from itertools import groupby, product
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean, geometric_mean
 
-from benchmarks.learning_tasks import TASKS, Task
+import psutil
+import torch
+
+from benchmarks.learning_tasks import TASKS
 from pawl.commands.pilot import with_sized_answers
 from pawl.commands.setup import Job, open_job
-from pawl.commands.train import begun, prepare, resume_point, run_grpo, sft
+from pawl.commands.train import Start, begun, prepare, resume_point, run_grpo, sft
 from pawl.config.load import load_config
 from pawl.evaluation.evaluate import EvalModel, EvalSet, evaluate
+from pawl.files import remove_folder
 from pawl.model.lora import highest_rank
 from pawl.runs.checkpoint import TrainState
 from pawl.runs.folder import RunFolder
 from pawl.training.checkpointer import Checkpointer
 
 ARMS = {
-    "plain": "train.learning_rate=2e-4 train.scale_rewards=group sampling.num_generations=8 run.eval_steps=0",
+    "plain": "train.learning_rate=2e-4 train.scale_rewards=group run.eval_steps=0",
     "defaults": "",
 }
 _PROBED_ROWS, _ROWS_AT_ONCE = 100, 25
+
+
+@dataclass(frozen=True)
+class Trial:
+    task: str
+    arm: str
+    seed: int
+    config: Path
+    overrides: Sequence[str]
+    is_timed: bool = True
+    is_finished: bool = True
+    """If not, it ends at the target."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +66,8 @@ class Result:
 
 
 class Race:
-    def __init__(self, job: Job, target: float, ends_there: bool) -> None:
-        self._job, self._target, self._ends_there = job, target, ends_there
+    def __init__(self, job: Job, trial: Trial) -> None:
+        self._job, self._trial, self._target = job, trial, TASKS[trial.task].target
         self._started, self._next_probe = time.perf_counter(), 2
         self.seconds, self.steps, self.is_reached = 0.0, 0, False
 
@@ -58,10 +76,10 @@ class Race:
             return
         paused = time.perf_counter()
         self.seconds, self.steps = paused - self._started, run.state.step
-        if self.steps >= self._next_probe or run.is_over:
+        if self._trial.is_timed and (self.steps >= self._next_probe or run.is_over):
             self._next_probe = self.steps + max(2, self.steps // 6)
             self.is_reached = await self._reaches(EvalModel(run.runtime, run.learner.adapter))
-            if self.is_reached and self._ends_there:
+            if self.is_reached and not self._trial.is_finished:
                 run.update(stopped="It has reached the target.")
         self._started += time.perf_counter() - paused
 
@@ -79,27 +97,35 @@ class Race:
         return True
 
 
-async def _train(job: Job, folder: RunFolder, target: float, ends_there: bool, start) -> tuple:
+async def _train(trial: Trial, job: Job, folder: RunFolder, start: Start) -> Result:
     async with job.load_model(highest_rank(start.first)) as runtime:
         adapter, point = await start.adapter(runtime), resume_point(job, folder, TrainState())
         job, runtime = await with_sized_answers(job, runtime, [adapter])
         with begun(job, runtime, folder, adapter, point) as trackers:
-            race = Race(job, target, ends_there)
+            race = Race(job, trial)
             await run_grpo(job, runtime, folder, trackers, adapter, point, race.after_step)
-        if ends_there:
-            return race.seconds, race.steps, race.is_reached
+        result = Result(trial.task, trial.arm, trial.seed, race.seconds, race.steps, race.is_reached)
+        if not trial.is_finished:
+            return result
         trained, metric = EvalModel(runtime, await runtime.read_adapter(folder.adapter)), job.confirm.deciding
         scores = (await evaluate([trained], job.confirm, [metric]))[0].scores[metric]
         worst = min(map(fmean, job.confirm.by_type(scores).values()), default=None)
-        return race.seconds, race.steps, race.is_reached, fmean(scores), worst
+        return replace(result, final=fmean(scores), worst_type=worst)
 
 
-def measure(config: Path, task: Task, overrides: Sequence[str], run_dir: Path, ends_there: bool) -> tuple:
-    settings = [f"train.max_steps={task.steps}", "train.audit=false", "run.save_steps=0", f"run.dir={run_dir}"]
-    with open_job(config, [*settings, *overrides], None, None, None, None, trains=True) as job:
-        folder, start = RunFolder(run_dir), prepare(job)
+def measure(trial: Trial) -> Result:
+    """It leaves the run's logs beside the config, and prints the result as a line of JSON."""
+    folder = RunFolder(Path(tempfile.mkdtemp(prefix=f"seed-{trial.seed}-", dir=trial.config.parent)))
+    own = [f"train.max_steps={TASKS[trial.task].steps}", "train.audit=false", "run.save_steps=0"]
+    overrides = [*own, *trial.overrides, f"train.seed={trial.seed}", f"run.dir={folder.path}"]
+    with open_job(trial.config, overrides, None, None, None, None, trains=True) as job:
+        start = prepare(job)
         with folder.claimed("train", resume=False):
-            return job.loop.run(_train(job, folder, task.target, ends_there, start))
+            result = job.loop.run(_train(trial, job, folder, start))
+    remove_folder(folder.adapter)
+    remove_folder(folder.checkpoints)
+    print(json.dumps(asdict(result)), flush=True)
+    return result
 
 
 def project(name: str, folder: Path, snips: Path, overrides: Sequence[str]) -> tuple[Path, list[str]]:
@@ -132,19 +158,20 @@ def table(results: Sequence[Result]) -> str:
     return "\n".join(lines)
 
 
+def _be_quiet_on_one_thread() -> None:
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(1)
+
+
 def main(options: argparse.Namespace, folder: Path) -> None:
-    results = []
+    trials = []
     for name in options.tasks:
         config, warm_start = project(name, folder, options.snips, options.set)
-        for arm in options.arms:
-            for seed in options.seeds:
-                overrides = [*warm_start, *options.set, *ARMS.get(arm, arm).split(), f"train.seed={seed}"]
-                run_dir = Path(tempfile.mkdtemp(prefix=f"seed-{seed}-", dir=folder / name))
-                figures = measure(config, TASKS[name], overrides, run_dir, arm in options.to_target)
-                shutil.rmtree(run_dir / "adapter")
-                results.append(Result(name, arm, seed, *figures))
-                print(json.dumps(asdict(results[-1])), flush=True)
-    print(table(results))
+        for arm, seed in product(options.arms, options.seeds):
+            overrides = [*warm_start, *options.set, *ARMS.get(arm, arm).split()]
+            trials.append(Trial(name, arm, seed, config, overrides, not options.untimed, arm not in options.to_target))
+    with ProcessPoolExecutor(options.jobs, get_context("spawn"), _be_quiet_on_one_thread) as pool:
+        print(table(list(pool.map(measure, trials))))
 
 
 if __name__ == "__main__":
@@ -152,6 +179,8 @@ if __name__ == "__main__":
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS), help="which to run")
     parser.add_argument("--arms", nargs="+", default=list(ARMS), help="each a name, or overrides in one argument")
     parser.add_argument("--to-target", nargs="*", default=[], metavar="ARM", help="these end at the target")
+    parser.add_argument("--untimed", action="store_true", help="only score the end of each run")
+    parser.add_argument("--jobs", type=int, default=psutil.cpu_count(logical=False), help="runs at once")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="one run for each")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for every arm")
     parser.add_argument("--snips", type=Path, default=Path("../shared/data/snips"), help="the folder of its files")

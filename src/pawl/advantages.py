@@ -20,8 +20,15 @@ def is_tied(group: Group) -> bool:
     return bool(rewards) and math.isclose(min(rewards), max(rewards), rel_tol=1e-9, abs_tol=1e-12)
 
 
-def with_advantages(groups: Sequence[Group], scale: RewardScale) -> list[Group]:
-    """Each reward less its group's mean, over what `scale` names."""
+def have_failed(groups: Sequence[Group], bounds: tuple[float, float] | None) -> list[Group]:
+    """Those whose best reward is in the lower half of `bounds`, or else of the rewards that `groups` earned."""
+    span = bounds or scores(groups) or [0.0]
+    middle = (min(span) + max(span)) / 2
+    return [group for group in groups if max(scores([group]), default=middle) < middle]
+
+
+def with_advantages(groups: Sequence[Group], scale: RewardScale, size: int | None = None) -> list[Group]:
+    """Each reward less its group's mean, over what `scale` names. A group that grew past `size` weighs no more."""
     batch_spread = _spread(scores(groups))
 
     def compare(group: Group) -> Group:
@@ -30,7 +37,8 @@ def with_advantages(groups: Sequence[Group], scale: RewardScale) -> list[Group]:
             return group
         baseline = fmean(rewards)
         divisors = {"mean": _mean_above_lowest(rewards), "group": _spread(rewards), "batch": batch_spread, "none": 1}
-        factor = 0.0 if is_tied(group) else 1 / divisors[scale]
+        weight = size / len(group.episodes) if size else 1
+        factor = 0.0 if is_tied(group) else weight / divisors[scale]
         episodes = (
             episode
             if episode.reward is None

@@ -53,6 +53,8 @@ class Actor:
     params: SamplingParams
     group_size: int
     seed: int
+    first_member: int = 0
+    """Above 0, it adds to a group that has been played."""
     warn_once: WarnOnce = field(default_factory=lambda: WarnOnce(log))
 
 
@@ -64,7 +66,8 @@ async def rollout_row(actors: Sequence[Actor], row: Row, draw: int) -> list[Grou
 
 
 async def rollout_group(actor: Actor, envs: EnvGroup, draw: int) -> Group:
-    episodes = await all_of(rollout(actor, envs, draw, member) for member in range(actor.group_size))
+    members = range(actor.first_member, actor.first_member + actor.group_size)
+    episodes = await all_of(rollout(actor, envs, draw, member) for member in members)
     openings = [episode.opening for episode in episodes if episode.turns]
     if isinstance(actor.limits, ClassEnv) and any(opening != openings[0] for opening in openings):
         actor.warn_once("%s  %s", envs.row.place, _UNLIKE_OPENINGS, kind="openings")

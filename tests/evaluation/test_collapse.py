@@ -1,7 +1,7 @@
 from pawl.config.gate import GuardsConfig
 from pawl.evaluation.guards import Answer
 from pawl.evaluation.verdict import PairedScores
-from pawl.training.early_stop import collapsed
+from pawl.training.watch import collapsed
 
 GOOD, BLANK = Answer("fine", 2), Answer("", 1)
 

@@ -1,7 +1,7 @@
 import pytest
 
 from pawl.config.schema import TrainConfig
-from pawl.training.step import learning_rate
+from pawl.training.optimizer import step_size
 
 
 @pytest.mark.parametrize(
@@ -16,4 +16,4 @@ from pawl.training.step import learning_rate
 )
 def test_the_rate_rises_then_follows_its_shape(settings, expected):
     config = TrainConfig(learning_rate=1, **settings)
-    assert [learning_rate(config, step, 4) for step in (1, 2, 3, 4)] == pytest.approx(expected)
+    assert [step_size(config, step, 4, None).learning_rate for step in (1, 2, 3, 4)] == pytest.approx(expected)

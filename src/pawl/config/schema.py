@@ -133,6 +133,8 @@ class LoraConfig(Section):
 class SamplingConfig(Section):
     num_generations: int = 8
     """Answers per prompt: the size of a group."""
+    max_generations: PositiveInt | Auto = "auto"
+    """A group in which every answer fails grows to this size. `auto` is up to 64, where that costs little."""
     max_prompt_length: PositiveInt | None = None
     """In tokens. Default: what the model's context leaves beside the answer."""
     long_prompts: Literal["truncate", "drop", "error"] = "error"
@@ -249,7 +251,7 @@ class SftConfig(OptimizerSettings):
 
 
 class TrainConfig(OptimizerSettings):
-    target_kl: PositiveFloat = 0.3
+    target_kl: PositiveFloat = 0.4
     """Under `learning_rate: auto`: the KL between the policies before and after a step, in nats an episode."""
     prompts_per_step: PositiveInt = 8
     """Groups in a batch."""

@@ -18,7 +18,7 @@ MOST_ARMS = 64
 Axes = dict[str, list[str]]
 """Each setting's values, as an override would spell them."""
 
-_VARIABLE = ("train.*", "lora.*", "rewards", "rewards.*", "sampling.num_generations")
+_VARIABLE = ("train.*", "lora.*", "rewards", "rewards.*", "sampling.*_generations")
 _OF_THE_SAMPLER = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "stop", "m??_completion_length")
 
 

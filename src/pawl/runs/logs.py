@@ -6,7 +6,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -47,19 +47,23 @@ def log_sizes(folder: Path) -> dict[str, int]:
     return {name: path.stat().st_size for name in NAMES if (path := folder / f"{name}.jsonl").exists()}
 
 
-def batch_metrics(groups: Sequence[Group]) -> dict[str, Any]:
-    """What can be said of a step's groups without the learner."""
+def batch_metrics(groups: Sequence[Group], size: int) -> dict[str, Any]:
+    """What can be said of a step's groups without the learner.
+
+    Rewards are averaged over each group's first `size` episodes, since only groups that failed have more.
+    """
+    firsts = [replace(group, episodes=group.episodes[:size]) for group in groups]
     episodes = [episode for group in groups for episode in group.episodes]
     logprobs = [logprob for episode in episodes for turn in episode.turns for logprob in turn.logprobs]
-    named = [{f"reward/{name}": value for name, value in episode.rewards.items()} for episode in episodes]
+    named = [{f"reward/{name}": value for name, value in e.rewards.items()} for g in firsts for e in g.episodes]
     reported = [{f"logged/{name}": value for name, value in group.metrics.items()} for group in groups]
-    by_task = [{f"task/{group.row.task}": e.reward} for group in groups if group.row.task for e in group.episodes]
+    by_task = [{f"task/{group.row.task}": e.reward} for group in firsts if group.row.task for e in group.episodes]
     values: dict[str, list[float | None]] = defaultdict(list)
     for entry in named + by_task + reported:
         for key, value in entry.items():
             values[key].append(value)
     return {
-        "reward": mean(scores(groups)),
+        "reward": mean(scores(firsts)),
         **{key: mean(column) for key, column in values.items()},
         "entropy": -fmean(logprobs) if logprobs else None,
         "completion_tokens": len(logprobs),

@@ -1,32 +1,26 @@
 """GRPO's side of the loop: sample groups, score them, and turn their rewards into advantages."""
 
 import asyncio
-import logging
 import time
-from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from pawl.advantages import is_tied, scores, with_advantages
-from pawl.config.schema import TrainConfig
+from pawl.advantages import scores, with_advantages
 from pawl.data.keys import likenesses
 from pawl.model.lora import Adapter
 from pawl.rewards.scorer import Scorer
-from pawl.rollout import Actor, rollout_row
+from pawl.rollout import Actor
 from pawl.runs.logs import batch_metrics, rollout_lines
-from pawl.seeds import row_index
 from pawl.text import excerpt, number
-from pawl.threads import all_of, cancel
 from pawl.training.checkpointer import Checkpointer, StepBatch
 from pawl.training.early_stop import EarlyStopping
 from pawl.training.mismatch import probe_sampler
 from pawl.training.packing import Example
+from pawl.training.rollouts import RolloutScheduler, ScoredGroups, staleness
 from pawl.training.watch import Watcher
-from pawl.types import Episode, Group, Request, RewardContext, Row, Sampler, TrainerState, Turn
-
-log = logging.getLogger(__name__)
+from pawl.types import Episode, Group, Request, Row, Sampler, TrainerState, Turn
 
 
 class Grpo:
@@ -43,7 +37,7 @@ class Grpo:
         self._run, self._rows, self._slot, self._settings = run, rows, actor.slot, run.config.train
         self._sampler = TimedSampler(actor.sampler)
         actor = replace(actor, sampler=self._sampler)
-        self._scheduler = RolloutScheduler(rows, actor, scorer, self._settings, run.state.next_draw)
+        self._scheduler = RolloutScheduler(rows, actor, scorer, run.config, run.state.next_draw)
         self._watcher, self._early_stopping = watcher, EarlyStopping(run.config, scorer, run.total_steps)
         self._usage, self._used = usage, usage()
 
@@ -67,8 +61,9 @@ class Grpo:
         self._sampled = time.perf_counter()
         return self._batch(scored, state.step)
 
-    def _batch(self, scored: "ScoredGroups", version: int) -> StepBatch:
-        groups = with_advantages(scored.groups, self._settings.scale_rewards)
+    def _batch(self, scored: ScoredGroups, version: int) -> StepBatch:
+        size = self._run.config.sampling.num_generations
+        groups = with_advantages(scored.groups, self._settings.scale_rewards, size)
         episodes = [episode for group in groups for episode in group.episodes if self._counts(episode)]
         examples = [Example(episode.turns, (episode.advantage or 0.0,) * len(episode.turns)) for episode in episodes]
         drawn = sorted([*groups, *with_advantages(scored.replaced, "none")], key=lambda group: group.draw)
@@ -78,7 +73,7 @@ class Grpo:
             return group.draw in kept and self._counts(episode) and bool(episode.advantage or self._settings.beta)
 
         ages = [staleness(group, version) for group in groups]
-        metrics = batch_metrics(drawn) | {
+        metrics = batch_metrics(drawn, size) | {
             "truncated_prompts": scored.truncated_prompts,
             "staleness": fmean(ages),
             "max_staleness": max(ages),
@@ -129,82 +124,6 @@ class Grpo:
     async def aclose(self) -> None:
         """End whatever was being sampled ahead."""
         await self._scheduler.aclose()
-
-
-@dataclass(frozen=True)
-class ScoredGroups:
-    groups: tuple[Group, ...]
-    """Scored, and fresh enough to be trained on."""
-    replaced: tuple[Group, ...]
-    """Tied groups that gave way to fresh prompts. They are logged, and have no part in the loss."""
-    truncated_prompts: int
-    stale_dropped: int
-    """Episodes that were too old. Their prompts were played again."""
-
-
-class RolloutScheduler:
-    """Which prompts a step gets, and how far sampling runs ahead of training.
-
-    Groups are trained on in the order in which they were drawn, so a slow or long one is waited for and never passed
-    over. A checkpoint then needs only the next draw, and a resumed run plays again whatever was under way.
-    """
-
-    def __init__(
-        self, rows: Sequence[Row], actor: Actor, scorer: Scorer, settings: TrainConfig, first_draw: int
-    ) -> None:
-        self._rows, self._actor, self._scorer, self._settings = rows, actor, scorer, settings
-        self._next_draw = first_draw
-        self._queue: deque[asyncio.Task[Group]] = deque()
-        self._dropped = 0
-        in_time = (settings.max_staleness + 1) * settings.prompts_per_step
-        self._inflight = settings.max_inflight or in_time
-        self._places = asyncio.Semaphore(self._inflight)
-        if self._inflight > in_time:
-            message = "train.max_inflight is %d, and only %d groups can be trained on in time. Others may be dropped."
-            log.warning(message, self._inflight, in_time)
-
-    async def batch(self, state: TrainerState) -> ScoredGroups:
-        """For the step after `state.global_step`, once the sampler has the adapter of that version."""
-        size = self._settings.prompts_per_step
-        self._launch(min(self._inflight, (state.max_steps - state.global_step) * size), state)
-        groups, replaced = await self._take(size, state), list[Group]()
-        for _ in range(self._settings.replace_tied_groups):  # in waves, so that timing has no say
-            tied = list(filter(is_tied, groups))
-            groups = [group for group in groups if not is_tied(group)] + await self._take(len(tied), state)
-            replaced += tied
-        dropped, self._dropped = self._dropped, 0
-        return ScoredGroups(tuple(groups), tuple(replaced), sum(map(self._was_cut, groups + replaced)), dropped)
-
-    async def aclose(self) -> None:
-        await cancel(self._queue)
-
-    def _launch(self, count: int, state: TrainerState) -> None:
-        while len(self._queue) < count:
-            self._queue.append(asyncio.create_task(self._scored(self._next_draw, state)))
-            self._next_draw += 1
-
-    async def _take(self, count: int, state: TrainerState) -> list[Group]:
-        self._launch(count, state)
-        groups = await all_of(self._queue.popleft() for _ in range(count))
-        stale = [group for group in groups if staleness(group, state.global_step) > self._settings.max_staleness]
-        self._dropped += sum(len(group.episodes) for group in stale)
-        again = {group.draw: group for group in await all_of(self._scored(group.draw, state) for group in stale)}
-        return [again.get(group.draw, group) for group in groups]
-
-    def _was_cut(self, group: Group) -> bool:
-        played = next((episode for episode in group.episodes if episode.turns), None)
-        return played is not None and self._actor.encoder.was_cut(played.opening, group.row.tools)
-
-    async def _scored(self, draw: int, state: TrainerState) -> Group:
-        row = self._rows[row_index(draw, len(self._rows), self._settings.seed)]
-        async with self._places:
-            (group,) = await rollout_row([self._actor], row, draw)
-            return await self._scorer.score(group, RewardContext(state))
-
-
-def staleness(group: Group, version: int) -> int:
-    """Of its oldest turn, in steps."""
-    return max((version - turn.policy_version for episode in group.episodes for turn in episode.turns), default=0)
 
 
 _ROUNDS_TO_ASK = 16

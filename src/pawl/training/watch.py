@@ -58,7 +58,8 @@ class Watcher:
             return 0.0
         shared = shared_length(min(prompts), max(prompts))
         prompt = fmean(map(len, prompts)) - shared
-        answers = [episode.sampled_tokens for episodes in played for episode in episodes]
+        size = self._run.config.sampling.num_generations  # further answers are mostly equal, and cost little
+        answers = [episode.sampled_tokens for episodes in played for episode in episodes[:size]]
         step = _PASSES_IN_TRAINING * (shared + prompt * len(prompts) + sum(answers))
         return step / (len(self._eval_set.rows) * (prompt + fmean(answers) * self._run.config.gate.samples_per_prompt))
 

@@ -24,6 +24,7 @@ _ELSEWHERE = {
     "TRL does not cut prompts. Filter the rows first.": ("sampling.max_prompt_length", "sampling.long_prompts"),
     "Set eval_strategy and eval_steps once GRPOTrainer has an `eval_dataset`.": ("run.eval_steps",),
     "See TRL's load_best_model_at_end and EarlyStoppingCallback.": ("run.keep_best", "run.patience"),
+    "TRL's groups are all of one size.": ("sampling.max_generations",),
     "TRL's learning rate is a number.": ("train.target_kl",),
     "Use SFTTrainer first.": ("sft",),
     "TRL has no gate.": ("gate",),
