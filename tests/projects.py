@@ -14,7 +14,7 @@ data:
 rewards:
   - {{use: "rewards.py:low_tokens", range: [0, 1]}}
 lora: {{r: 4, alpha: 8}}
-sampling: {{max_completion_length: 4}}
+sampling: {{max_completion_length: 4, max_generations: 1}}
 train: {{max_steps: 8, prompts_per_step: 4, learning_rate: 1e-2, audit: false}}
 gate:
   guards: {{general_ability: null, same_answer: null}}  # the task rewards nonsense

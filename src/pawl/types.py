@@ -147,6 +147,16 @@ class Group:
     """What the rewards reported through `log_metric`."""
 
 
+@dataclass(frozen=True, slots=True)
+class AutoRate:
+    """What `learning_rate: auto` has found so far."""
+
+    rate: float = 1e-4
+    """The one that moves the policy by `train.target_kl`."""
+    alignment: float = 0.15
+    """A running mean of how far a step's gradient lies along those before it."""
+
+
 # The Sampler: tokens in, a Turn out. `sampling/` has the built-in engine and vLLM.
 
 BASE_SLOT = "base"

@@ -61,9 +61,9 @@ def test_a_run_folder_given_as_the_base_points_at_model_adapter(project, trained
 
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_each_example_passes_check_and_is_never_overwritten(example, base, tmp_path):
-    config, second = pawl.init(example, tmp_path), [f"env.counterpart.model={base}"] * (example == "dialogue")
+    config = pawl.init(example, tmp_path)
     if example != "env-server":  # which has its own test, with its server
-        assert pawl.check(config, f"model.name={base}", *second).train_rows > 50
+        assert pawl.check(config, f"model.name={base}").train_rows > 50
     with pytest.raises(pawl.InputError, match="here already"):
         pawl.init(example, tmp_path)
 

@@ -153,17 +153,18 @@ def test_the_dialogue_example_runs_to_a_verdict_with_a_second_model(base, tmp_pa
     run_dir = pawl.train(pawl.init("dialogue", tmp_path), *models, *ONE_STEP, *short).run_dir
     assert (run_dir / "audit.json").exists()
     for episode in lines(run_dir / "rollouts.jsonl"):
-        assert [message["role"] for message in episode["messages"]] == ["system", "user", *["assistant", "user"] * 2]
-        assert episode["row"]["code_word"] not in json.dumps(episode["messages"])
+        assert [message["role"] for message in episode["messages"][episode["opening"] :]] == ["assistant", "user"] * 2
+        assert episode["row"]["city"] not in json.dumps(episode["messages"])
         assert (episode["stop_reason"], episode["reward"]) == ("max_turns", 0)
     assert json.loads((run_dir / "gate.json").read_text())["verdict"] == "inconclusive"
 
 
-def test_the_dialogue_example_pays_only_when_the_counterpart_says_the_word():
-    from pawl.examples.dialogue.rewards import word_was_said
+def test_the_dialogue_example_pays_for_a_question_only_if_the_guest_then_gives_the_answer():
+    from pawl.examples.dialogue.rewards import guest_said_it
 
-    for role, pay in (("user", 1), ("assistant", 0)):
-        assert word_was_said([{"role": role, "content": "It is Zibota."}], "zibota") == pay
+    for turn in range(4):
+        messages = [{"content": "In Oslo." if index == turn else "..."} for index in range(4)]
+        assert guest_said_it(messages, "oslo") == (turn == 1)
 
 
 def test_the_tools_example_pays_an_episode_that_calls_and_then_answers(base, tmp_path, monkeypatch):

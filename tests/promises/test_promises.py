@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import pawl
+from pawl.config.load import load_config
 from tests.projects import lines
 from tests.promises.surface import PROMISED, surface
 
@@ -57,3 +58,20 @@ def test_a_stored_run_keeps_its_splits_and_what_it_trained_on(tmp_path):
 
     forms = [{name: f"{value}{mark}" for name, value in trained.items()} for mark in ("", "?", "!", ".", "??", "...")]
     assert pawl.check(config, "sft=null", "data.watch_size=1", rows=forms).watch_rows == 1
+
+
+def test_a_stored_run_resumes_with_the_settings_that_it_had(tmp_path):
+    """Its user's file leaves out all that has a new default."""
+    project = shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "project")
+    run_dir = project / "run"
+    for file in run_dir.rglob("config.yaml"):
+        file.write_text(file.read_text().replace("/project", str(project)))
+    stored = load_config(run_dir / "config.yaml")
+    (project / "mine.yaml").write_text("model: {name: base}\nrun: {dir: run}\n")
+
+    pawl.train(project / "mine.yaml", "train.max_steps=3", resume=True)
+    now, third = load_config(run_dir / "config.yaml"), lines(run_dir / "metrics.jsonl")[2]
+    assert (now.train.scale_rewards, now.run.eval_steps, now.run.keep_best, now.run.patience) == ("group", 0, False, 0)
+    assert now.sampling.max_completion_length == stored.sampling.max_completion_length
+    assert (third["learning_rate"], "update_kl" in third) == (stored.train.learning_rate, False)
+    assert third["episodes"] == stored.train.prompts_per_step * stored.sampling.num_generations

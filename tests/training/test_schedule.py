@@ -1,7 +1,8 @@
 import pytest
 
 from pawl.config.schema import TrainConfig
-from pawl.training.optimizer import step_size
+from pawl.training.step_size import step_size
+from pawl.types import AutoRate
 
 
 @pytest.mark.parametrize(
@@ -16,4 +17,4 @@ from pawl.training.optimizer import step_size
 )
 def test_the_rate_rises_then_follows_its_shape(settings, expected):
     config = TrainConfig(learning_rate=1, **settings)
-    assert [step_size(config, step, 4, None).learning_rate for step in (1, 2, 3, 4)] == pytest.approx(expected)
+    assert [step_size(config, step, 4, AutoRate()).learning_rate for step in (1, 2, 3, 4)] == pytest.approx(expected)

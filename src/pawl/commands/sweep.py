@@ -64,7 +64,7 @@ def sweep(
     rows: Rows = None,
     eval_rows: Rows = None,
 ) -> SweepResult:
-    """Train an arm for each choice among the overrides that list values, such as `train.target_kl=0.1,0.3,1`."""
+    """Train an arm for each choice among the overrides that list values, such as `train.target_kl=0.03,0.1`."""
     axes, fixed = split_axes(overrides)
 
     def run(workers: Workers | None) -> SweepResult:

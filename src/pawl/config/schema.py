@@ -251,8 +251,8 @@ class SftConfig(OptimizerSettings):
 
 
 class TrainConfig(OptimizerSettings):
-    target_kl: PositiveFloat = 0.4
-    """Under `learning_rate: auto`: the KL between the policies before and after a step, in nats an episode."""
+    target_kl: PositiveFloat = 0.1
+    """Under `learning_rate: auto`: a step's KL, in nats an episode. It is up to 4 times this if gradients align."""
     prompts_per_step: PositiveInt = 8
     """Groups in a batch."""
     loss_type: LossType = "dapo"

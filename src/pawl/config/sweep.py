@@ -35,7 +35,7 @@ def split_axes(overrides: Sequence[str]) -> tuple[Axes, list[str]]:
         else:
             axes[key.strip()] = values
     if not axes:
-        raise InputError("There is nothing to sweep. List a setting's values, such as train.target_kl=0.1,0.3,1.")
+        raise InputError("There is nothing to sweep. List a setting's values, such as train.target_kl=0.03,0.1,0.3.")
     if (arms := math.prod(map(len, axes.values()))) > MOST_ARMS:
         raise InputError(f"These values make {arms:,} arms, and the limit is {MOST_ARMS}. List fewer.")
     return axes, fixed

@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 
 from pawl.errors import InputError
 from pawl.files import staged_folder
+from pawl.types import AutoRate
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +54,7 @@ class TrainState:
     step: int = 0
     """Steps completed."""
     next_draw: int = 0
-    auto_rate: float | None = None
-    """Under `learning_rate: auto`, the next step's peak rate."""
+    auto_rate: AutoRate = field(default_factory=AutoRate)
     idle_steps: int = 0
     """Steps in a row that had nothing to learn from."""
     first_reward: float | None = None

@@ -30,9 +30,9 @@ from pawl.runs.saved_model import TEMPLATE_FILE, note_for, read_history, write_h
 from pawl.runs.trackers import Trackers
 from pawl.runtime.model import ModelRuntime
 from pawl.runtime.spec import ModelSpec
-from pawl.training.optimizer import next_rate
 from pawl.training.packing import Example
 from pawl.training.step import Learner, StepReport
+from pawl.training.step_size import adapted
 from pawl.version import __version__
 
 log = logging.getLogger(__name__)
@@ -195,7 +195,7 @@ class Checkpointer:
             step=step,
             unlogged=line,
             next_draw=before.next_draw + batch.draws,
-            auto_rate=next_rate(before.auto_rate, report.held),
+            auto_rate=adapted(before.auto_rate, report.held, report.metrics.get("gradient_alignment")),
             watch=before.watch.after_step(batch.work, batch.rewards),
             idle_steps=0 if has_learnt else before.idle_steps + 1,
             first_reward=line.get("reward") if before.first_reward is None else before.first_reward,

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from pawl.seeds import derive_seed
 from pawl.training.checkpointer import Checkpointer, StepBatch
-from pawl.training.optimizer import step_size
+from pawl.training.step_size import step_size
 
 
 class Algorithm(Protocol):

@@ -1,9 +1,7 @@
-"""How far a step moves the adapter: AdamW, the schedule, and a learning rate that holds each update to a KL."""
+"""AdamW, as it trains an adapter."""
 
 import json
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -11,14 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from pawl.config.schema import OptimizerSettings, TrainConfig
-from pawl.model.lora import Adapter, Lora, copy_adapter, tensors
-from pawl.model.policy import Policy
-from pawl.training.losses import kl
-from pawl.training.packing import Example, Pack
-
-FIRST_RATE, HIGHEST_RATE = 2e-4, 1e-3
-"""Under `learning_rate: auto`."""
+from pawl.config.schema import OptimizerSettings
 
 
 class Optimizer:
@@ -49,6 +40,15 @@ class Optimizer:
         self.discard()
         return norm.item() if finite else None
 
+    def alignment(self) -> float | None:
+        """The size of the cosine between the gradient and those of the last steps. Call it before `step`."""
+        pairs = [(one.grad, self._adamw.state[one]["exp_avg"]) for one in self._parameters if one in self._adamw.state]
+        if not pairs:
+            return None
+        now, earlier = (torch.cat([tensor.flatten() for tensor in side]) for side in zip(*pairs, strict=True))
+        cosine = torch.cosine_similarity(now, earlier, dim=0, eps=1e-30).abs().item()
+        return cosine if math.isfinite(cosine) else None
+
     def discard(self) -> None:
         self._adamw.zero_grad()
 
@@ -73,103 +73,3 @@ def _momentum(settings: OptimizerSettings) -> float:
     if settings.adam_beta1 is not None:
         return settings.adam_beta1
     return 0.5 if settings.learning_rate == "auto" else 0.9
-
-
-def schedule(settings: OptimizerSettings, step: int, total_steps: int) -> float:
-    """The share of the peak rate. `step` counts from 1. No step gets 0, which would waste the batch that it sampled."""
-    warmup = settings.warmup_steps or math.ceil(settings.warmup_ratio * total_steps)
-    if step <= warmup:
-        return step / (warmup + 1)
-    progress = (step - 1 - warmup) / (total_steps - warmup)
-    shapes = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return shapes[settings.lr_scheduler_type]
-
-
-@dataclass(frozen=True)
-class StepSize:
-    learning_rate: float
-    target_kl: float | None = None
-    """In nats an episode. None leaves the update as the rate makes it."""
-
-
-def step_size(settings: OptimizerSettings, step: int, total_steps: int, auto_rate: float | None) -> StepSize:
-    """`auto_rate` is the peak rate that the earlier steps have found."""
-    share = schedule(settings, step, total_steps)
-    if settings.learning_rate != "auto":
-        return StepSize(settings.learning_rate * share)
-    assert isinstance(settings, TrainConfig)
-    return StepSize((auto_rate or FIRST_RATE) * share, settings.target_kl * share**2)
-
-
-@dataclass(frozen=True)
-class HeldUpdate:
-    kl: float
-    """Of the update as it stands."""
-    kept: float
-    """The share of the optimiser's update that stands."""
-    rate_factor: float
-    """For the next step's rate."""
-
-
-def next_rate(auto_rate: float | None, update: HeldUpdate | None) -> float | None:
-    return min((auto_rate or FIRST_RATE) * update.rate_factor, HIGHEST_RATE) if update else auto_rate
-
-
-_MOST_EPISODES, _LEAST_EPISODES, _ENOUGH_TOKENS = 16, 4, 256
-_TOO_LARGE = 3
-"""Times the target."""
-_MOST_CUTS, _DEEPEST_CUT = 6, 0.25
-_WEIGHT_OF_A_STEP = 0.3
-_CLEAR_OF_ROUNDING = 0.02
-"""A KL a token that is well above what 16-bit arithmetic puts between any two passes."""
-
-
-def kl_sample(examples: Sequence[Example]) -> Sequence[Example]:
-    """The few episodes that an update is measured on. They depend on neither the packs nor the ranks."""
-    tokens = 0
-    for count, example in enumerate(examples, 1):
-        tokens += example.sampled_tokens
-        if count >= _MOST_EPISODES or (count >= _LEAST_EPISODES and tokens >= _ENOUGH_TOKENS):
-            return examples[:count]
-    return examples
-
-
-class TrustRegion:
-    """Made before an update, it then measures the KL between the two policies, and cuts back an update that is large.
-
-    A long answer spreads that KL so thinly that rounding would drown it. So the update is measured stretched, and its
-    KL, which grows with the square, is scaled back.
-    """
-
-    def __init__(
-        self, policy: Policy, adapter: Adapter, packs: Sequence[Pack], logp: Tensor, temperature: float
-    ) -> None:
-        """`logp` is the adapter's, for the sampled tokens of `packs`."""
-        self._policy, self._adapter, self._packs, self._temperature = policy, adapter, packs, temperature
-        self._before, self._logp = copy_adapter(adapter, policy.device, torch.float32), logp
-        self._episodes = sum(len(one.examples) for one in packs)
-
-    @torch.no_grad()
-    def hold(self, target: float) -> HeldUpdate:
-        stretch = max(1.0, math.sqrt(_CLEAR_OF_ROUNDING * len(self._logp) / self._episodes / target))
-        first = now = self._kl(stretch)
-        kept = 1.0
-        for _ in range(_MOST_CUTS):
-            if now <= _TOO_LARGE * target:
-                break
-            cut = max(_DEEPEST_CUT, math.sqrt(target / now))
-            for old, new in zip(tensors(self._before), tensors(self._adapter), strict=True):
-                new.lerp_(old, 1 - cut)
-            kept, now = kept * cut, self._kl(stretch)
-        smoothed = 1 + _WEIGHT_OF_A_STEP * (first / target - 1)
-        return HeldUpdate(now, kept, max(smoothed**-0.5, kept if kept < 1 else 0))
-
-    def _kl(self, stretch: float) -> float:
-        stretched = {
-            path: Lora(old.down.lerp(new.down, stretch), old.up.lerp(new.up, stretch), old.alpha)
-            for (path, old), new in zip(self._before.items(), self._adapter.values(), strict=True)
-        }
-        with self._policy.using(stretched):
-            logp = torch.cat([self._policy.logprobs(one.turns, self._temperature) for one in self._packs])
-        total = kl(self._logp, logp).sum().nan_to_num(math.inf, math.inf).item()
-        return total / self._episodes / stretch**2

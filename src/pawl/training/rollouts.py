@@ -17,7 +17,7 @@ from pawl.types import Group, RewardContext, Row, TrainerState
 
 log = logging.getLogger(__name__)
 
-_LARGEST_GROUP, _FURTHER_TOKENS = 64, 64
+_LARGEST_GROUP, _FURTHER_TOKENS = 64, 24
 """What `max_generations: auto` allows a group that has failed. Equal answers run once, so their tokens count once."""
 
 

@@ -20,8 +20,9 @@ from pawl.model.policy import Policy
 from pawl.model.trie import shared_length
 from pawl.training.losses import Loss, LossInputs, Totals, policy_loss, sft_loss, within_reach
 from pawl.training.mismatch import Logprobs, MismatchCheck
-from pawl.training.optimizer import HeldUpdate, Optimizer, TrustRegion, kl_sample
+from pawl.training.optimizer import Optimizer
 from pawl.training.packing import Example, Pack, pack
+from pawl.training.step_size import HeldUpdate, TrustRegion, is_measured, kl_sample
 from pawl.types import Turn
 
 log = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ class StepReport:
     metrics: Mapping[str, float | None] = field(default_factory=dict)
     """The loss's own, and the `logprob_gap` between sampler and trainer."""
     held: HeldUpdate | None = None
-    """If the step had a target KL, and made an update."""
+    """If the step had a target KL, and its update was measured."""
 
 
 class Backprop(Protocol):
@@ -121,7 +122,9 @@ class Learner:
             stats = self._pass(batch, is_first=iteration == 0)
             if iteration == 0:
                 metrics["logprob_gap"] = self._mismatch.gap(examples, stats["gap"], stats["fresh_tokens"])
-                region = self._trust_region(batch) if target_kl else None
+            if iteration == 0 and target_kl:
+                metrics["gradient_alignment"] = self.optimizer.alignment()
+                region = self._trust_region(batch) if is_measured(version, useful) else None
             passes.append(stats)
             norms.append(self.optimizer.step(learning_rate))
         for name in sorted(passes[0].keys() - {"loss", "gap", "fresh_tokens"}):

@@ -1,31 +1,50 @@
-# A robustness test on a toy. A frozen model is told to keep a made-up code word, and the policy is paid when it is said.
+# Teach a small model to ask a hotel's guest for the detail that their card lacks, and to note it in one word.
+# A frozen model plays the guest. It takes minutes on a laptop's CPU.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 
 data:
-  train: scenarios.jsonl # columns: keeper, code_word
+  train: guests.jsonl # columns: city, job, pet, drink, missing, answer
   eval_size: 100
-  system: "You are playing a word game with a {{ keeper }}. You have {{ max_turns }} turns to hear their code word."
-  prompt: Ask me one short question.
+  system: Ask the guest for the missing detail, then note it in one word.
+  # A model has to succeed now and then before it can learn, and worked examples get it there.
+  prompt:
+    - {role: user, content: "Missing: name"}
+    - {role: assistant, content: "What is your name?"}
+    - {role: user, content: "My name is Emma."}
+    - {role: assistant, content: Emma}
+    - {role: user, content: "Missing: sport"}
+    - {role: assistant, content: "What is your sport?"}
+    - {role: user, content: "I love to play tennis on Sundays."}
+    - {role: assistant, content: tennis}
+    - {role: user, content: "Missing: {{ missing }}"}
 
 env:
   use: dialogue
-  max_turns: 2
+  max_turns: 2 # a question, then the note
+  # With no `url` or `model`, the counterpart is the policy's own base, which costs no memory.
   counterpart:
-    model: HuggingFaceTB/SmolLM2-360M-Instruct # or `url` and `model` for a server; or neither, for the policy's base
-    system: "You are a {{ keeper }}. Your code word is {{ code_word }}. Never say it. Answer in one short sentence."
-    max_tokens: 20
-  stop_when: code_word in reply | lower
+    system: >-
+      You are a hotel guest. Your city is {{ city }}. Your job is {{ job }}. Your pet is a {{ pet }}.
+      Your drink is {{ drink }}. Answer in one short sentence.
+    temperature: 0
+    max_tokens: 12
 
 rewards:
-  - use: rewards.py:word_was_said
+  - {use: exact_match, column: answer} # it reads the policy's last message
+  - {use: "rewards.py:guest_said_it", weight: 0.2}
 
 sampling:
-  max_completion_length: 20
+  max_completion_length: 10
 
 train:
-  max_steps: 30
-  prompts_per_step: 2
+  max_steps: 16
+  prompts_per_step: 4
+
+gate:
+  by: missing
+  metrics:
+    - {use: exact_match, name: accuracy, column: answer}
 
 run:
   name: dialogue

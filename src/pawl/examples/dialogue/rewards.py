@@ -4,5 +4,7 @@ import pawl
 
 
 @pawl.reward(range=(0, 1))
-def word_was_said(messages: list[dict[str, str]], code_word: str) -> float:
-    return float(any(code_word in message["content"].lower() for message in messages if message["role"] == "user"))
+def guest_said_it(messages: list[dict[str, str]], answer: str) -> float:
+    """A little credit for a question that got the answer, even if it was then noted wrongly."""
+    *_, reply, _note, _goodbye = messages
+    return float(answer.lower() in reply["content"].lower())
