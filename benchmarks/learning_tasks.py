@@ -87,7 +87,7 @@ def _write(folder: Path, config: dict, **files: list[dict]) -> Path:
 TASKS = {
     "tickets": Task(_tickets, target=0.85, steps=60),
     "intents": Task(_intents, target=0.90, steps=60),
-    "slots": Task(_slots, target=0.40, steps=24),
+    "slots": Task(_slots, target=0.47, steps=24),
     "instructions": Task(_instructions, target=0.42, steps=24),
     "tools": Task(_tools, target=0.90, steps=12),
 }

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 import pawl
 from pawl.cli.main import app
 from pawl.config.load import load_config
+from pawl.config.sweep import arm_configs, split_axes
 from tools import settings_page
 
 ROOT = Path(__file__).parents[1]
@@ -85,6 +86,9 @@ def test_commands_have_the_flags_and_settings_that_the_page_gives_them(page):
     least = {"model": {"name": "a/b"}, "rewards": [{"use": "exact_match"}], "sft": {"data": "a.jsonl"}}
     for name, *arguments in commands(page):
         overrides = known[name].make_context(name, arguments).params.get("overrides") or ()
+        if name == "sweep":
+            axes, overrides = split_axes(overrides)
+            assert arm_configs(load_config(least | {"sft": None}), axes)
         assert load_config(least, [override for override in overrides if not override.startswith(("env.", "model.ad"))])
 
 

@@ -4,7 +4,8 @@ from collections import Counter
 import pytest
 
 import pawl
-from pawl.commands.setup import open_job, resolve_model
+from pawl.commands.models import resolve_model
+from pawl.commands.setup import open_job
 from tests import tiny
 from tests.projects import GATE_OFF, lines, manifest
 

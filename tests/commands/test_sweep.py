@@ -76,7 +76,7 @@ def test_a_killed_sweep_resumes_to_the_same_result(project):
 
 
 def test_the_command_prints_the_standings(project):
-    with forked("pawl", "sweep", project, RATES, *WATCHED, "--json") as process:
+    with forked("pawl", "sweep", project, RATES, *WATCHED, "--json", environment={}) as process:
         output, _ = process.communicate()
     result = json.loads(output)
     assert (process.returncode, result["gate"]["verdict"], result["arms"][0]["steps"]) == (0, "promoted", 8)

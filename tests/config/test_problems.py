@@ -54,7 +54,7 @@ def test_a_misspelt_choice_suggests_the_right_one(refusal):
     [
         ("num_generations: 1", "learns by comparing answers"),
         ("temperature: 0", "all the same"),
-        ("min_completion_length: 300", "above max_completion_length (256)"),
+        ("max_completion_length: 256, min_completion_length: 300", "above max_completion_length (256)"),
         ("stop: ''", "end every answer at once"),
     ],
 )

@@ -31,11 +31,11 @@ def test_a_resume_changes_only_what_the_command_or_an_edit_changes(project, run)
 
     edit(project, "max_steps: 8, prompts_per_step: 4,", "max_steps: 3, beta: 0.1,")
     edit(project, "range: [0, 1]", "range: [0, 2]")
-    edit(project, "sampling: {max_completion_length: 4}", "")
+    edit(project, "sampling: {max_completion_length: 4, max_generations: 1}", "")
     config = resumed(project)
     assert config.train == first.train.model_copy(update={"max_steps": 3, "beta": 0.1, "prompts_per_step": 8})
     assert (config.rewards[0].range, config.rewards[0].weight, config.gate.enabled) == ((0, 2), 2, False)
-    assert (config.sampling.max_completion_length, config.sampling.temperature) == (256, 0.7)
+    assert (config.sampling.max_completion_length, config.sampling.temperature) == ("auto", 0.7)
 
 
 def test_an_edit_counts_once_and_a_refused_one_is_not_forgotten(project, run):

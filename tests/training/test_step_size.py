@@ -77,7 +77,8 @@ def test_a_gradient_along_the_last_one_is_aligned_and_another_is_not(sign):
 def test_a_number_is_plain_adamw_and_measures_nothing():
     learner, plain = learner_for("train.learning_rate=1e-3"), learner_for()
     adamw = torch.optim.AdamW(list(tensors(plain.adapter)), lr=1e-3, weight_decay=0)
-    for examples in (batch(learner)[:7], batch(learner)[7:]):
+    for first in (0, 7):
+        examples = batch(learner)[first : first + 7]
         with tiny.gradients() as seen:
             assert learner.step(examples, 1e-3).held is None
         sizes = [tensor.numel() for tensor in tensors(plain.adapter)]

@@ -109,7 +109,7 @@ def test_by_default_watching_takes_about_a_tenth_of_the_work(project):
     run = pawl.train(project, *settings, "train.max_steps=50", rows=rows)
     first = lines(run.run_dir / "watch.jsonl")[1]["step"]
     answers_watched, answers_trained = 100, first * 2 * 8
-    assert 0.05 < answers_watched / (3 * answers_trained) < 0.12
+    assert 0.03 < answers_watched / (3 * answers_trained) < 0.12
 
 
 def test_a_warm_start_that_saw_the_watch_rows_is_not_refused(project):

@@ -121,7 +121,7 @@ def _read(folder: Path) -> TrainState | Path:
         for name, digest in stored["sha256"].items():
             if not (folder / name).is_file() or _digest(folder / name) != digest:
                 return folder / name
-        return TypeAdapter(TrainState).validate_python(stored["position"])
+        return TypeAdapter(TrainState).validate_python(stored["position"], extra="forbid")
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return folder / _STATE_FILE
 

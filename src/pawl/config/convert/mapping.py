@@ -222,7 +222,7 @@ def why_left(ledger: Ledger, key: Key) -> Left:
         return Left("It is empty.", matters=False)
     if value in _AS_PAWL_DOES.get(key[-1], ()):
         return Left("pawl does this anyway.", matters=False)
-    if meant := ledger.meant(key):
+    if key[-1] not in _AS_PAWL_DOES and (meant := ledger.meant(key)):
         return Left(f"pawl has no such setting. Did you mean {meant}?")
     for part in reversed(key):
         for reasons in (_NOT_NEEDED, _LACKING):
