@@ -24,6 +24,10 @@ class RunError(PawlError):
     """A run that started and cannot go on."""
 
 
+class CannotLearn(RunError):
+    """The settings of training are the likely cause, and others may work."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the choice closest to `word`. Empty if none is close."""
     close = difflib.get_close_matches(word, list(choices), n=1)

@@ -1,3 +1,4 @@
+import itertools
 import json
 import signal
 
@@ -31,6 +32,10 @@ def test_losers_are_dropped_early_and_the_winner_is_the_run_that_train_would_giv
     assert report.path == result.run_dir / "report.html"
     later = pawl.gate(project, *WATCHED, candidate=result.arms[1].run_dir)
     assert "look 2" in later.notes[0]
+    extended = pawl.train(
+        result.arms[0].run_dir / "config.yaml", "train.max_steps=9", "run.keep_best=false", resume=True
+    )
+    assert "look 3" in extended.verdict.notes[0]
 
 
 def test_the_arms_share_one_warm_start(project, caplog):
@@ -59,6 +64,17 @@ def test_an_arm_that_fails_is_out_and_the_rest_go_on(project, caplog):
     result = pawl.sweep(project, "sampling.top_k=1,0", "train.max_tied_steps=2", *WATCHED, *GATE_OFF)
     assert [(arm.name, arm.score is None) for arm in result.arms] == [("2-top_k=0", False), ("1-top_k=1", True)]
     assert "nothing to learn from" in caplog.text
+
+
+def test_a_reward_that_breaks_down_stops_the_sweep_and_drops_no_arm(project):
+    calls = itertools.count()
+
+    def failing(completion_ids, **_):
+        return [None if 10 < next(calls) // 8 < 40 else sum(ids) / 1000 for ids in completion_ids]
+
+    with pytest.raises(pawl.RunError, match=r"could not be scored|No answer was scored"):
+        pawl.sweep(project, "train.seed=0,1", "data.watch_size=8", *GATE_OFF, rewards=[failing])
+    assert "rungs" not in manifest(project.parent / "runs" / "config")
 
 
 def test_a_killed_sweep_resumes_to_the_same_result(project):

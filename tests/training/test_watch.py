@@ -5,7 +5,7 @@ from safetensors.torch import load_file
 
 import pawl
 from pawl.runs.checkpoint import WatchState
-from pawl.training.watch import after_scoring, stalled
+from pawl.training.watch import after_scoring, stalled, watch_score
 from tests.projects import GATE_OFF, lines, manifest, outcome
 
 WATCHED = ("run.eval_steps=2", "data.watch_size=8", "run.save_steps=2", "run.stop_on_collapse=false")
@@ -76,7 +76,7 @@ def test_a_run_that_has_stopped_improving_ends_and_can_be_told_to_go_on(project,
 def first_stop(scores, rewards):
     state = WatchState()
     for look, (score, reward) in enumerate(zip(scores, rewards, strict=True), 1):
-        state = after_scoring(state.after_step(1, [reward]), 10 * look, [score], (0, 1))
+        state = after_scoring(state.after_step(1, [reward]), 10 * look, score, top_score=1)
         if stalled(state, 10 * look, patience=5):
             return 10 * look
     return None
@@ -91,9 +91,43 @@ def test_a_rising_reward_or_a_long_climb_buys_patience():
 
 
 def test_leaving_rows_unscored_does_not_make_a_step_the_best():
-    state = after_scoring(WatchState(), 10, [1, 0, 1, 0], (0, 1))
-    assert after_scoring(state, 20, [1, None, None, None], (0, 1)).best_step == 10
-    assert after_scoring(state, 20, [None] * 4, (0, 1)).best_step == 10
+    assert watch_score([1, None, None, None], [1] * 4, (0, 1)) == 0.25
+    assert watch_score([1, None, None, None], [1, 0, 1, 1], None) == 0.25
+    assert watch_score([None] * 4, [1] * 4, (0, 1)) is None
+
+
+def test_an_extension_stops_where_an_unbroken_run_would(project):
+    given = {"rewards": [noise], "metrics": [{"use": flat, "range": [0, 1]}]}
+    pawl.train(project, *GATE_OFF, *WATCHED, "train.max_steps=12", **given)
+    assert manifest(pawl.train(project, "train.max_steps=14", resume=True, **given).run_dir)["steps"] == 12
+
+
+def test_an_extension_with_no_new_best_keeps_its_verdict_and_spends_no_look(project):
+    first = train(project, "train.max_steps=12", "run.patience=0")
+    looks = (first.run_dir / "looks.json").read_text()
+    longer = train(project, "train.max_steps=14", resume=True)
+    assert (longer.verdict, longer.candidate, manifest(longer.run_dir)["steps"]) == (first.verdict, None, 14)
+    assert (first.run_dir / "looks.json").read_text() == looks
+    last = train(project, "run.keep_best=false", resume=True)
+    assert weights(last.candidate) == weights(last.run_dir / "checkpoints" / "step-000014")
+
+
+def test_a_resume_under_other_settings_scores_the_best_again_and_keeps_it(project):
+    first = manifest(train(project, *GATE_OFF, "train.max_steps=12", "run.patience=0").run_dir)
+    scaled = [{"use": low_tokens, "range": [0, 1], "weight": 0.01}]
+    for steps in (12, 14):
+        run = pawl.train(project, f"train.max_steps={steps}", rewards=[turns_at_step_4], metrics=scaled, resume=True)
+    now = manifest(run.run_dir)
+    assert (now["kept_step"], now["watch_score"]) == (first["kept_step"], pytest.approx(first["watch_score"] / 100))
+
+
+def test_a_metric_that_needs_labels_which_only_the_held_out_rows_have_leaves_the_choice_to_the_reward(project):
+    rows = [{"text": f"row {number}"} for number in range(300)]
+    labelled = [{"text": f"other {number}", "answer": "a", "kind": "k"} for number in range(40)]
+    metrics = [{"use": "exact_match"}, {"use": flat, "range": [0, 1]}]
+    settings = ("gate.by=kind", "run.eval_steps=1", "train.max_steps=1")
+    run = pawl.train(project, *settings, rows=rows, eval_rows=labelled, metrics=metrics)
+    assert manifest(run.run_dir)["watch_score"] == lines(run.run_dir / "watch.jsonl")[-1]["reward"] < 1
 
 
 @pytest.mark.parametrize(("rows", "watched"), [(239, 0), (240, 40), (900, 100)])

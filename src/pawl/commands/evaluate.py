@@ -153,9 +153,7 @@ async def _evidence_alone(job: Job, name: str, source: ModelSource) -> "GateEvid
 def _run_of(candidate: str | Path, job: Job) -> RunFolder | None:
     """Whose look this is. An export has left its run, so it counts for the config's."""
     run = RunFolder.holding(user_path(candidate).resolve()) or RunFolder.holding(job.config.run_dir)
-    if run and run.path.parent.name in ("rounds", "arms"):
-        return RunFolder.holding(run.path.parent.parent) or run
-    return run
+    return run and run.owner
 
 
 @dataclass(frozen=True)
@@ -252,6 +250,7 @@ def _look(job: Job, run: RunFolder | None, deciding: PairedScores, weights: str)
         return 1, look_alpha(settings.alpha, 1)
     prompts = [likenesses(forms[0])[-1] for forms in job.confirm.deciding.prompts]
     evidence = repr((weights, deciding.before, deciding.after, deciding.range, settings.min_gain))
+    run = run.owner
     number = take_look(run, prompts, hashlib.sha256(evidence.encode(errors="replace")).hexdigest()[:16])
     if run.manifest["command"] == "improve":  # it takes the place of a round
         return number, round_alpha(settings.alpha, ["inconclusive"] * (number - 1))

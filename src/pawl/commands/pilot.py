@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pawl.commands.setup import Job
-from pawl.errors import InputError
+from pawl.errors import InputError, RunError
 from pawl.model.lora import Adapter, highest_rank
 from pawl.rollout import rollout_row
 from pawl.runtime.model import ModelRuntime
@@ -35,7 +35,13 @@ async def _pilot(job: Job, runtime: ModelRuntime, adapter: Adapter) -> int:
     await runtime.sampler.update("pilot", adapter)
     counts: dict[int, int] = {}
     while True:
-        cut = await _cut_off(job, _runtime_for(runtime, limit), cut)
+        try:
+            cut = await _cut_off(job, _runtime_for(runtime, limit), cut)
+        except RunError:
+            if not counts or runtime.spec.sampling.engine != "vllm-colocate":
+                raise
+            limit //= 2  # its context is as long as its memory allows
+            break
         counts[limit] = len(cut)
         if len(cut) <= _MAY_BE_CUT or 2 * limit > most or not await _has_room(job, runtime, adapter, 2 * limit):
             break

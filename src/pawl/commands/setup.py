@@ -147,12 +147,11 @@ def open_job(
             log.warning(_MESSAGES_WITHOUT_TEMPLATE)
         steps = _total_steps(config, splits)
 
-        def eval_set(held_out: Sequence[Row], suites: Mapping[str, Sequence[Row]] | None) -> EvalSet:
-            training = Metric("reward", scorer, scorer.range, held_out)
-            return EvalSet(config, env_builder, training, metrics_for(metric_specs, scorers, held_out, suites), steps)
-
         evidence = _unseen(splits, config) if trains else splits
-        confirm, watched = eval_set(evidence.confirm, evidence.suites), eval_set(splits.watch, None)
+        metrics_of_gate = metrics_for(metric_specs, scorers, evidence.confirm, evidence.suites)
+        confirm = EvalSet(config, env_builder, _reward(scorer, evidence.confirm), metrics_of_gate, steps)
+        watchable = metrics_for(metric_specs, scorers, splits.watch, None)
+        watched = _watch_set(config, env_builder, _reward(scorer, splits.watch), watchable, confirm, steps)
         loop.run(frozen.check())
         yield Job(
             config,
@@ -181,13 +180,23 @@ def open_variant(job: Job, config: Config) -> Iterator[Job]:
             scorer.check([*job.splits.train, *job.splits.watch, *job.splits.confirm])
         steps = _total_steps(config, job.splits)
 
-        def scored(held_out: EvalSet) -> EvalSet:
-            independent = [metric for metric in held_out.metrics if metric is not held_out.training]
-            training = Metric("reward", scorer, scorer.range, held_out.rows)
-            return EvalSet(config, job.env_builder, training, independent, steps)
-
+        own = [[one for one in rows.metrics if one is not rows.training] for rows in (job.confirm, job.watch)]
+        confirm = EvalSet(config, job.env_builder, _reward(scorer, job.confirm.rows), own[0], steps)
+        watched = _watch_set(config, job.env_builder, _reward(scorer, job.watch.rows), own[1], confirm, steps)
         variant = replace(job, config=config, spec=spec, total_steps=steps, scorer=scorer, written=None)
-        yield replace(variant, confirm=scored(job.confirm), watch=scored(job.watch))
+        yield replace(variant, confirm=confirm, watch=watched)
+
+
+def _reward(scorer: Scorer, rows: Sequence[Row]) -> Metric:
+    return Metric("reward", scorer, scorer.range, rows)
+
+
+def _watch_set(
+    config: Config, envs: EnvGroupBuilder, reward: Metric, metrics: Sequence[Metric], confirm: EvalSet, steps: int
+) -> EvalSet:
+    """If the gate's deciding metric cannot score these rows, the reward decides, and not a metric that only vetoes."""
+    is_shared = any(metric.scorer is confirm.deciding.scorer for metric in metrics)
+    return EvalSet(config, envs, reward, metrics, steps, has_types=False, reward_decides=not is_shared)
 
 
 class _Functions(NamedTuple):

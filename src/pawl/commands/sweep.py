@@ -17,7 +17,7 @@ from pawl.commands.train import Start, begun, prepare, resume_point, run_grpo
 from pawl.config.load import ConfigSource
 from pawl.config.schema import Config
 from pawl.config.sweep import Axes, arm_configs, split_axes
-from pawl.errors import InputError, RunError
+from pawl.errors import CannotLearn, InputError, RunError
 from pawl.evaluation.evaluate import EvalModel
 from pawl.evaluation.verdict import Verdict
 from pawl.files import staged_folder
@@ -80,7 +80,11 @@ def sweep(
                 name: stack.enter_context(open_variant(job, _in_its_folder(own, name, folder)))
                 for name, own in arm_configs(job.config, axes).items()
             }
+            if any(key.startswith("rewards") for key in axes) and job.watch.deciding is job.watch.training:
+                fix = "Put one first in gate.metrics that can score the training rows."
+                raise InputError(f"Arms with different rewards need a score in common. {fix}")
             start = prepare(job)
+            job.loop.run(job.check_engine(_highest_rank(start, arms), training=True))
             with claimed_and_reported(folder, "sweep", resume):
                 _check_resume(job, folder, axes)
                 verdict = job.loop.run(_sweep(job, arms, axes, folder, start))
@@ -111,13 +115,17 @@ def _check_resume(job: Job, folder: RunFolder, axes: Axes) -> None:
     if list(began_with.items()) != list(axes.items()):
         listed = " ".join(f"{key}={','.join(values)}" for key, values in began_with.items())
         raise InputError(f"This sweep began with {listed}. Give the same, or choose another run.dir.", str(folder.path))
-    fixed = ["gate.*", "train.*", "sampling.*", "rewards*"]
+    fixed = ["gate.*", "rewards*.use", "rewards*.weight", "train.max_steps", "train.num_train_epochs"]
     check_resume(folder, job.config, job.splits.hashes(), job.spec.base.revision, also_fixed=fixed)
 
 
+def _highest_rank(start: Start, arms: Mapping[str, Job]) -> int:
+    fresh = [arm.config.lora.r for arm in arms.values() if not arm.config.model.adapter]
+    return max([highest_rank(start.first), *fresh])
+
+
 async def _sweep(job: Job, arms: Mapping[str, Job], axes: Axes, folder: RunFolder, start: Start) -> Verdict | None:
-    rank = max(highest_rank(start.first), *(arm.config.lora.r for arm in arms.values()))
-    async with job.load_model(rank) as runtime:
+    async with job.load_model(_highest_rank(start, arms)) as runtime:
         incumbent = await start.adapter(runtime)
         job, runtime = await with_sized_answers(job, runtime, [incumbent])
         begin_run(job.settings, runtime, folder, "sweep", job.splits.hashes(), incumbent)
@@ -145,10 +153,10 @@ async def _halve(arms: Mapping[str, Job], runtime: ModelRuntime, folder: RunFold
     for rung in range(total):
         if rung == len(rungs):
             share = 2.0 ** (rung - total)
-            rungs.append(await _rung({name: arms[name] for name in alive}, runtime, start, share))
+            rungs.append(await _rung({name: arm for name, arm in arms.items() if name in alive}, runtime, start, share))
             folder.record(rungs=rungs)
         scores = rungs[rung]
-        ranked = sorted((name for name in alive if scores[name] is not None), key=lambda name: -(scores[name] or 0))
+        ranked = sorted((name for name in scores if scores[name] is not None), key=lambda name: -(scores[name] or 0))
         alive = ranked[: math.ceil(len(alive) / 2)]
         for name in ranked[len(alive) :]:
             arm = RunFolder(arms[name].config.run_dir)
@@ -163,7 +171,7 @@ async def _halve(arms: Mapping[str, Job], runtime: ModelRuntime, folder: RunFold
 async def _rung(
     arms: Mapping[str, Job], runtime: ModelRuntime, start: Adapter, share: float
 ) -> dict[str, float | None]:
-    """An arm that fails is out, since its settings may be the cause."""
+    """An arm that cannot learn is out. Any other failure, such as a server's, stops the sweep."""
     scores: dict[str, float | None] = {}
     failure = RunError("No arm could be scored on the watch rows. The warnings above say why.")
     for name, arm in arms.items():
@@ -172,7 +180,7 @@ async def _rung(
         try:
             await _train(arm, runtime, start, steps)
             scores[name] = RunFolder(arm.config.run_dir).manifest["watch_score"]
-        except RunError as error:
+        except CannotLearn as error:
             log.warning("%s failed. %s", name, error)
             scores[name], failure = None, error
     if set(scores.values()) == {None}:
@@ -189,7 +197,7 @@ async def _train(arm: Job, runtime: ModelRuntime, start: Adapter, pause_at: int 
         with begun(arm, runtime, folder, start, point) as trackers:
             run = await run_grpo(arm, runtime, folder, trackers, start, point, pause_at=pause_at)
         if run.state.collapsed and (pause_at or not arm.config.gate.enabled):
-            raise RunError(str(run.state.stopped))
+            raise CannotLearn(str(run.state.stopped))
 
 
 async def _gate(winner: Job, runtime: ModelRuntime, folder: RunFolder, start: Adapter) -> Verdict:

@@ -76,6 +76,4 @@ def _why_fixed(key: str, config: Config) -> str | None:
         return "the arms share one model, warm start, set of rows and gate. Sweep train, lora, sampling or rewards."
     if key.startswith("lora.") and key != "lora.dropout" and (config.sft or config.model.adapter):
         return "every arm goes on from one adapter, whose shape it keeps."
-    if key.startswith("rewards") and not any(metric.data is None for metric in config.gate.metrics):
-        return "arms with different rewards need a score in common. Add one to gate.metrics."
     return None

@@ -168,11 +168,12 @@ class EvalSet:
         independent: Sequence[Metric],
         steps: int,
         has_types: bool = True,
+        reward_decides: bool = False,
     ) -> None:
         self._config, self._env_builder, self.is_repeatable = config, env_builder, env_builder.is_repeatable
         self.rows, self.training = training.rows, training
         self.metrics = list(independent) or [training]
-        self.deciding = self.metrics[0]
+        self.deciding = training if reward_decides else self.metrics[0]
         # A reward that changes over the run scores every model as it would at the end.
         epochs = config.train.num_train_epochs
         self.context = RewardContext(TrainerState(steps, steps, epochs, epochs), both_orders=True)
@@ -251,7 +252,11 @@ def metrics_for(
     held_out: Sequence[Row],
     suites: Mapping[str, Sequence[Row]] | None,
 ) -> list[Metric]:
-    """`gate.metrics`. Without `suites`, those with their own data are left out: training must not peek at it."""
+    """`gate.metrics`. Without `suites` these are the watch rows, and get only the metrics that can score them.
+
+    That leaves out those with their own data, which training must not peek at, and any that need a column which only
+    `data.eval` has.
+    """
     metrics: list[Metric] = []
     for index, (spec, scorer) in enumerate(zip(specs, scorers, strict=True)):
         (name,), place = scorer.names, f"gate.metrics.{index}"
@@ -259,7 +264,12 @@ def metrics_for(
             raise InputError(f'Two metrics are named "{name}". Give each its own `name`.', place)
         offered = (suites or {}).get(spec.data, ()) if spec.data else held_out
         if rows := [row for row in offered if applies(spec.when, row.values)]:
-            scorer.check(rows)
+            try:
+                scorer.check(rows)
+            except InputError:
+                if suites is None:
+                    continue
+                raise
             metrics.append(Metric(name, scorer, scorer.range, rows, spec.tolerance or 0.0))
         elif offered and suites is not None:
             raise InputError(

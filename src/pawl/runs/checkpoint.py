@@ -31,6 +31,8 @@ class WatchState:
 
     best_step: int | None = None
     best_score: float | None = None
+    scored_by: str | None = None
+    """A hash of the settings and the code behind that score."""
     best_reward: float | None = None
     """The highest mean training reward between two scores."""
     progress_step: int = 0

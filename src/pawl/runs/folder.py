@@ -53,6 +53,12 @@ class RunFolder:
         runs = (cls(path) for path in (folder, *folder.parents[:2])) if folder.is_dir() else ()
         return next((run for run in runs if run.manifest), None)
 
+    @property
+    def owner(self) -> "RunFolder":
+        """Whose looks its gates count as: for a round or an arm, the run that it is part of."""
+        is_part = self.path.parent.name in ("rounds", "arms")
+        return (is_part and RunFolder.holding(self.path.parent.parent)) or self
+
     def warm_start(self) -> "RunFolder":
         return RunFolder(self.sft)
 

@@ -20,7 +20,7 @@ from pawl.config.raw import RawConfig
 from pawl.config.schema import Config
 from pawl.errors import InputError
 from pawl.files import user_path
-from pawl.runs.checkpoint import TrainState, WatchState, newest_checkpoint
+from pawl.runs.checkpoint import TrainState, newest_checkpoint
 from pawl.runs.folder import RunFolder
 from pawl.runs.logs import log_sizes
 
@@ -142,6 +142,8 @@ class ResumePoint:
     state: TrainState
     outdates_verdict: bool = False
     """A setting that the gate depends on has changed."""
+    is_restarted: bool = False
+    """The checkpoint says that the run has stopped, and `state` does not."""
 
 
 def find_resume_point(
@@ -169,13 +171,11 @@ def find_resume_point(
         raise InputError(f"{cause} Raise train.max_steps.", str(folder.path))
     log.info("Resuming after step %d.", state.step)
     changed = [key for key in changed if not _is_incidental(key)]
-    changes_scores = any(not key.startswith(("run.", "train.", "lora.")) for key in changed)
-    if changed:  # the user may have removed the reason to stop
-        watch = replace(state.watch, scores_since_progress=0) if state.stopped else state.watch
-        if changes_scores and not (state.step == trained == total_steps):
-            watch = WatchState(progress_step=state.step)
-        state = replace(state, stopped=None, collapsed=False, idle_steps=0, watch=watch)
-    return ResumePoint(checkpoint, state, changes_scores)
+    outdates_verdict = any(not key.startswith(("run.", "train.", "lora.")) for key in changed)
+    is_restarted = bool(changed and state.stopped)  # the user may have removed the reason to stop
+    if is_restarted:
+        state = replace(state, stopped=None, collapsed=False, watch=replace(state.watch, scores_since_progress=0))
+    return ResumePoint(checkpoint, replace(state, idle_steps=0) if changed else state, outdates_verdict, is_restarted)
 
 
 def check_resume(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pawl.errors import RunError
+from pawl.errors import CannotLearn
 from pawl.model.logprobs import keep_likeliest
 from pawl.model.lora import Adapter
 from pawl.types import Request, SamplingParams, StopReason, Turn
@@ -92,7 +92,7 @@ def sample(logits: Tensor, rows: dict[Sequence, int], decode: Callable[[list[int
         drawn = draw(logits if is_all else logits[_on(logits, own)], sequences)
         for sequence, (token, logprob, *likeliest) in zip(sequences, drawn.tolist(), strict=True):  # the one wait
             if math.isnan(logprob):
-                raise RunError("The logits are not finite. Lower train.learning_rate, or set model.dtype: float32.")
+                raise CannotLearn("The logits are not finite. Lower train.learning_rate, or set model.dtype: float32.")
             if likeliest:
                 half = len(likeliest) // 2
                 sequence.top_logprobs.append(dict(zip(map(int, likeliest[:half]), likeliest[half:], strict=True)))

@@ -148,7 +148,7 @@ class Checkpointer:
         self.pause_at: int | None = None
         """An earlier step to end at, on the schedule of the whole run."""
         self.state: TrainState = point.state
-        self._saved = self._resumed = point.state
+        self._resumed, self._saved = point.state, None if point.is_restarted else point.state
         warm_start = RunFolder(config.run_dir).warm_start().adapter if config.sft else None
         self.history = read_history(checkpoint or config.model.adapter, config.model.name, warm_start)
         """The keys of all the rows that the adapter has been trained on."""
@@ -242,23 +242,35 @@ class Checkpointer:
 
     def save_result(self) -> None:
         """Leave the best adapter or else the last in the folder, beside one that has been promoted."""
-        state, folder = self.state, self._folder
-        if state.step != self._resumed.step or folder.manifest.get("steps") != state.step:
-            best = self.best if self.config.run.keep_best else None
+        state, folder, keeps_best = self.state, self._folder, self.config.run.keep_best
+        best = self.best if keeps_best else None
+        kept_step = state.watch.best_step if best and state.watch.best_step else state.step
+        if self._is_in_the_folder(kept_step):
+            if state.step != self._resumed.step:
+                log.info("No later step has beaten step %d on the watch rows, so its adapter stands.", kept_step)
+        else:
             folder.withdraw_verdict()
             with staged_folder(folder.candidate if folder.read_promotion() else folder.adapter) as staged:
                 self._write_adapter(best or self.learner.adapter, staged)
                 self.runtime.spec.renderer.tokenizer.save_pretrained(staged)
-            kept_step = state.watch.best_step if best else state.step
             if kept_step != state.step:
                 log.info("Step %d did best on the watch rows, so the adapter is that step's.", kept_step)
-            folder.record(kept_step=kept_step, watch_score=state.watch.best_score)
+            folder.record(kept_step=kept_step, keep_best=keeps_best)
         folder.record(
             steps=state.step,
             next_draw=state.next_draw,
             stopped=state.stopped,
             reward_span=state.reward_span,
+            watch_score=state.watch.best_score,
         )
+
+    def _is_in_the_folder(self, kept_step: int) -> bool:
+        """Whether an earlier command left this very result, with any verdict on it."""
+        manifest, keeps_best = self._folder.manifest, self.config.run.keep_best
+        is_unchanged = self.state.step == self._resumed.step == manifest.get("steps")
+        if is_unchanged and (self.best is None or manifest.get("keep_best") == keeps_best):
+            return True
+        return manifest.get("kept_step") == kept_step <= self._resumed.step
 
     def _checkpoint(self) -> bool:
         is_mid_step = self.learner.optimizer.updates != self._updates_logged

@@ -8,7 +8,7 @@ from typing import Any
 
 from pawl.config.rewards import FunctionReward, JudgeReward
 from pawl.config.schema import Config
-from pawl.errors import RunError
+from pawl.errors import CannotLearn, RunError
 from pawl.rewards.scorer import Scorer
 from pawl.runs.checkpoint import TrainState
 from pawl.text import number
@@ -38,7 +38,7 @@ class EarlyStopping:
             has_risen = state.idle_steps < state.step and reward > (state.first_reward or 0)
             if has_risen or state.is_later_round or (bounds and math.isclose(reward, bounds[1])):
                 return f"Every group has tied for {state.idle_steps} steps, at a reward of {reward:.3f}."
-        raise RunError(
+        raise CannotLearn(
             f"The last {state.idle_steps} steps had nothing to learn from. {_why_idle(metrics, self._config)}"
         )
 

@@ -101,7 +101,7 @@ class RolloutScheduler:
         if most != "auto":
             return most
         is_costly = any(isinstance(spec, JudgeReward | PythonTestsReward) for spec in config.rewards)
-        if is_costly or config.env.use != "single" or config.train.scale_rewards != "mean":
+        if is_costly or config.env.use != "single" or config.train.scale_rewards != "mean" or config.train.beta:
             return 0
         distinct = {turn.sampled_ids for episode in group.episodes for turn in episode.turns}
         size, tokens = len(group.episodes), max(1, sum(map(len, distinct)))

@@ -123,8 +123,8 @@ class Learner:
             if iteration == 0:
                 metrics["logprob_gap"] = self._mismatch.gap(examples, stats["gap"], stats["fresh_tokens"])
             if iteration == 0 and target_kl:
-                metrics["gradient_alignment"] = self.optimizer.alignment()
-                region = self._trust_region(batch) if is_measured(version, useful) else None
+                metrics["gradient_alignment"] = alignment = self.optimizer.alignment()
+                region = self._trust_region(batch) if alignment is None or is_measured(version, useful) else None
             passes.append(stats)
             norms.append(self.optimizer.step(learning_rate))
         for name in sorted(passes[0].keys() - {"loss", "gap", "fresh_tokens"}):

@@ -78,7 +78,7 @@ _CLEAR_OF_ROUNDING = 0.02
 
 def kl_sample(examples: Sequence[Example]) -> Sequence[Example]:
     """The few episodes that an update is measured on. They depend on neither the packs nor the ranks."""
-    tokens = 0
+    tokens, examples = 0, [example for example in examples if any(example.advantages)] or examples
     for count, example in enumerate(examples, 1):
         tokens += example.sampled_tokens
         if count >= _MOST_EPISODES or (count >= _LEAST_EPISODES and tokens >= _ENOUGH_TOKENS):
@@ -119,8 +119,10 @@ class TrustRegion:
             for old, new in zip(tensors(self._before), tensors(self._adapter), strict=True):
                 new.lerp_(old, 1 - cut)
             kept, now = kept * cut, self._kl(stretch)
-        smoothed = 1 + _WEIGHT_OF_A_KL * (first / target - 1)
-        return HeldUpdate(now, kept, max(smoothed**-0.5, kept if kept < 1 else 0))
+        factor = (1 + _WEIGHT_OF_A_KL * (first / target - 1)) ** -0.5
+        if kept < 1:  # far from the target the square is no guide, and the cut has shown what is enough
+            factor = max(factor, kept)
+        return HeldUpdate(now, kept, factor)
 
     def _kl(self, stretch: float) -> float:
         stretched = {

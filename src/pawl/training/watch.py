@@ -3,7 +3,9 @@
 They never take part in the gate, so choosing by them leaves its error rate as it is.
 """
 
+import hashlib
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -11,6 +13,8 @@ from statistics import fmean
 import torch
 
 from pawl.config.gate import GuardsConfig
+from pawl.config.rewards import Range
+from pawl.config.schema import Config
 from pawl.evaluation.evaluate import EvalModel, EvalResult, EvalSet, evaluate
 from pawl.evaluation.guards import Answers, fault_guard
 from pawl.evaluation.stats import compare
@@ -19,6 +23,7 @@ from pawl.model.lora import Adapter, copy_adapter
 from pawl.model.trie import shared_length
 from pawl.runs.checkpoint import WatchState
 from pawl.runs.logs import mean
+from pawl.runs.resume import code_hashes
 from pawl.text import number
 from pawl.training.checkpointer import Checkpointer
 from pawl.types import Group
@@ -37,10 +42,16 @@ class Watcher:
         self._eval_set, self._run = eval_set, run
         self._start: EvalModel | EvalResult = EvalModel(run.runtime, start)
         self._every = run.config.run.eval_steps if eval_set.rows else 0
+        self._metric, self._scored_by = eval_set.deciding, _scoring_hash(run.config)
 
     async def begin(self) -> None:
         """`auto` leaves the start until there is a step to compare it with, so that a short run pays nothing."""
-        if self._run.state.step or self._every != "auto":
+        run = self._run
+        if self._every and run.best and run.state.watch.scored_by != self._scored_by:
+            first, best = await self._beside_the_start(EvalModel(run.runtime, run.best))
+            score = watch_score(best.scores[self._metric], first.scores[self._metric], self._metric.range)
+            run.update(watch=replace(run.state.watch, best_score=score, best_reward=None, scored_by=self._scored_by))
+        if run.state.step or self._every != "auto":
             await self.score_if_due()
 
     async def finish(self) -> None:
@@ -69,28 +80,24 @@ class Watcher:
             is_due = since.work >= _WORK_BETWEEN_SCORES and since.steps >= _LEAST_STEPS_BETWEEN_SCORES
         else:
             is_due = every > 0 and run.state.step % every == 0
-        if not is_due or run.state.watched_step == run.state.step:
-            return
-        collapse = await self._score()
-        if collapse and run.config.run.stop_on_collapse:
-            run.update(stopped=f"The policy has collapsed. {collapse}", collapsed=True)
-        elif run.state.step < run.total_steps and not run.state.stopped:
-            run.update(stopped=stalled(run.state.watch, run.state.step, run.config.run.patience))
+        if is_due and run.state.watched_step != run.state.step:
+            collapse = await self._score()
+            if collapse and run.config.run.stop_on_collapse:
+                run.update(stopped=f"The policy has collapsed. {collapse}", collapsed=True)
+        can_stop = run.state.watched_step == run.state.step < run.total_steps and not run.state.stopped
+        if can_stop and (reason := stalled(run.state.watch, run.state.step, run.config.run.patience)):
+            run.update(stopped=reason)
 
     async def _score(self) -> str | None:
         """Returns how the policy has collapsed since the start, if it has."""
         eval_set, run, step = self._eval_set, self._run, self._run.state.step
-        models = [self._start, EvalModel(run.runtime, run.learner.adapter, version=step)]
-        if step == 0:
-            (start,) = await evaluate([self._start], eval_set)
-            models = [start, start]
-        first, now = await evaluate(models, eval_set)
-        if eval_set.is_repeatable:
-            self._start = first
-
-        state = run.state.watch
+        policy = EvalModel(run.runtime, run.learner.adapter, version=step) if step else None
+        first, now = await self._beside_the_start(policy)
+        state = replace(run.state.watch, scored_by=self._scored_by)
         if step:
-            state = after_scoring(state, step, now.scores[eval_set.deciding], eval_set.deciding.range)
+            bounds = self._metric.range
+            score = watch_score(now.scores[self._metric], first.scores[self._metric], bounds)
+            state = after_scoring(state, step, score, bounds[1] if bounds else math.inf)
         if state.best_step == step:
             run.best = copy_adapter(run.learner.adapter, torch.device("cpu"), torch.float32)
         if step and run.state.watched_step is None:
@@ -100,6 +107,19 @@ class Watcher:
         self._announce(step, first, now)
         answers = eval_set.answers(first), eval_set.answers(now)
         return collapsed(eval_set.paired(first, now), *answers, run.config.gate.guards)
+
+    async def _beside_the_start(self, model: EvalModel | None) -> list[EvalResult]:
+        """The start's result, and then that of `model`, or else the start's again."""
+        models: Sequence[EvalModel | EvalResult]
+        if model:
+            models = [self._start, model]
+        else:
+            (start,) = await evaluate([self._start], self._eval_set)
+            models = [start, start]
+        results = await evaluate(models, self._eval_set)
+        if self._eval_set.is_repeatable:
+            self._start = results[0]
+        return results
 
     def _log(self, step: int, result: EvalResult) -> None:
         named = {metric.name: mean(result.scores[metric]) for metric in self._eval_set.metrics}
@@ -115,26 +135,35 @@ class Watcher:
         log.info("watch: %s, on %d rows", self._run.held_out, len(self._eval_set.rows))
 
 
-def after_scoring(
-    state: WatchState, step: int, values: Sequence[float | None], bounds: tuple[float, float] | None
-) -> WatchState:
-    """An unscored row counts as the worst. Of equal steps the later is best, though it is no progress.
+def _scoring_hash(config: Config) -> str:
+    prompts = config.data.system, config.data.prompt, config.model.chat_template, config.model.chat_template_kwargs
+    parts = prompts, config.env, config.rewards, config.gate, config.sampling, code_hashes(config)
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+
+
+def watch_score(values: Sequence[float | None], at_start: Sequence[float | None], bounds: Range | None) -> float | None:
+    """The mean, in which an unscored row counts as the worst: with no `bounds`, of these and of the start's."""
+    if all(value is None for value in values):
+        return None
+    worst = bounds[0] if bounds else min(value for value in (*values, *at_start) if value is not None)
+    return fmean(worst if value is None else value for value in values)
+
+
+def after_scoring(state: WatchState, step: int, score: float | None, top_score: float) -> WatchState:
+    """Of equal steps the later is best, though it is no progress.
 
     A hundred rows can hide a slow gain, so a training reward at a new high is progress too, while there is room for it.
     """
-    known = [value for value in values if value is not None]
     reward = state.reward_sum / state.rewards if state.rewards else None
     state = replace(state, steps=0, work=0.0, reward_sum=0.0, rewards=0)
-    if not known:
+    if score is None:
         return state
-    worst = bounds[0] if bounds else min(known)
-    score = fmean(worst if value is None else value for value in values)
     is_progress = state.best_score is None or score > state.best_score
     if state.best_score is None or score >= state.best_score:
         state = replace(state, best_step=step, best_score=score)
     if reward is not None and (state.best_reward is None or reward > state.best_reward):
         state = replace(state, best_reward=reward)
-        is_progress = is_progress or not (bounds and score >= bounds[1])
+        is_progress = is_progress or score < top_score
     if is_progress:
         return replace(state, progress_step=step, scores_since_progress=0)
     return replace(state, scores_since_progress=state.scores_since_progress + 1)
