@@ -138,7 +138,7 @@ def test_rows_are_watched_by_default_where_there_are_enough(project, rows, watch
 def test_by_default_watching_takes_about_a_tenth_of_the_work(project):
     rows = [{"text": f"row {number}"} for number in range(900)]
     settings = (*GATE_OFF, "train.prompts_per_step=2", "run.patience=0", "train.max_tied_steps=0")
-    short = pawl.train(project, *settings, "run.name=short", rows=rows)
+    short = pawl.train(project, *settings, "run.name=short", "train.max_steps=10", "data.watch_size=4", rows=rows)
     assert not (short.run_dir / "watch.jsonl").exists()
     run = pawl.train(project, *settings, "train.max_steps=50", rows=rows)
     first = lines(run.run_dir / "watch.jsonl")[1]["step"]

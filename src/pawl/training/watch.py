@@ -78,6 +78,8 @@ class Watcher:
         run, every, since = self._run, self._every, self._run.state.watch
         if every == "auto":
             is_due = since.work >= _WORK_BETWEEN_SCORES and since.steps >= _LEAST_STEPS_BETWEEN_SCORES
+            if run.best is None and run.state.step == run.total_steps:  # there is nothing to choose between
+                is_due = False
         else:
             is_due = every > 0 and run.state.step % every == 0
         if is_due and run.state.watched_step != run.state.step:
