@@ -133,6 +133,12 @@ def staged_folder(path: str | Path) -> Iterator[Path]:
         settle()
 
 
+def copy_folder(source: Path, target: Path) -> None:
+    """`target` is replaced only once the copy is whole."""
+    with staged_folder(target) as staged:
+        shutil.copytree(source, staged, dirs_exist_ok=True)
+
+
 def remove_folder(path: Path) -> None:
     """In one step, as far as a reader can tell."""
     if path.exists():

@@ -1,10 +1,10 @@
 """`pawl improve`: train, gate, promote or roll back, and go again."""
 
 import logging
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from pawl.commands.evaluate import GateEvidence, gate_verdict, gather_evidence
 from pawl.commands.export import write_merged
@@ -15,7 +15,7 @@ from pawl.config.load import ConfigSource
 from pawl.errors import InputError
 from pawl.evaluation.evaluate import EvalModel
 from pawl.evaluation.verdict import Outcome, Verdict, round_alpha
-from pawl.files import remove_folder, staged_folder
+from pawl.files import copy_folder, remove_folder
 from pawl.model.lora import Adapter, highest_rank
 from pawl.runs.checkpoint import TrainState
 from pawl.runs.folder import Round, RunFolder, champion, count_looks, next_parent, read_ledger, write_ledger
@@ -130,8 +130,7 @@ class _Series:
         if best == folder.manifest.get("champion", 0):
             return
         source = folder.round(best).adapter
-        with staged_folder(folder.adapter) as staged:
-            shutil.copytree(source, staged, dirs_exist_ok=True)
+        copy_folder(source, folder.adapter)
         if self._job.config.run.merge:
             await self._runtime.model_thread(write_merged, source, folder.model, self._job.spec.base)
         else:
@@ -157,10 +156,9 @@ class _Series:
         config = self._job.config
         source = self._folder.round(parent) if parent else self._folder.warm_start()
         gates: list[Outcome] = ["inconclusive"] * count_looks(self._folder)  # each `pawl gate` took a round's share
-        changes = {
+        changes: dict[str, dict[str, Any]] = {
             "model": {"adapter": str(source.adapter)} if parent or config.sft else {},
             "gate": {"alpha": round_alpha(config.gate.alpha, gates + [round.verdict.verdict for round in self.rounds])},
             "run": {"name": f"{config.run.name}-{number:03d}", "dir": self._folder.round(number).path, "merge": False},
         }
-        sections = {name: getattr(config, name).model_copy(update=update) for name, update in changes.items()}
-        return replace(self._job, config=config.model_copy(update={**sections, "sft": None}), written=None)
+        return replace(self._job, config=config.changed(**changes).model_copy(update={"sft": None}), written=None)

@@ -79,9 +79,8 @@ async def _has_room(job: Job, runtime: ModelRuntime, adapter: Adapter, limit: in
 
 
 def with_limit(job: Job, limit: int) -> Job:
-    sampling = job.config.sampling.model_copy(update={"max_completion_length": limit})
-    config = job.config.model_copy(update={"sampling": sampling})
-    return replace(job, config=config, spec=job.spec.with_sampling(sampling))
+    config = job.config.changed(sampling={"max_completion_length": limit})
+    return replace(job, config=config, spec=job.spec.with_sampling(config.sampling))
 
 
 def _runtime_for(runtime: ModelRuntime, limit: int) -> ModelRuntime:

@@ -225,8 +225,7 @@ def _with_the_runs_limit(config: Config, folder: RunFolder) -> Config:
     stored = folder.read_settings().get("sampling", {}) if folder.manifest else {}
     if config.sampling.max_completion_length != "auto" or "max_completion_length" not in stored:
         return config
-    sampling = config.sampling.model_copy(update={"max_completion_length": stored["max_completion_length"]})
-    return config.model_copy(update={"sampling": sampling})
+    return config.changed(sampling={"max_completion_length": stored["max_completion_length"]})
 
 
 def _total_steps(config: Config, splits: Splits) -> int:

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import math
-import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -20,7 +19,7 @@ from pawl.config.sweep import Axes, arm_configs, split_axes
 from pawl.errors import CannotLearn, InputError, RunError
 from pawl.evaluation.evaluate import EvalModel
 from pawl.evaluation.verdict import Verdict
-from pawl.files import staged_folder
+from pawl.files import copy_folder
 from pawl.model.lora import Adapter, highest_rank
 from pawl.runs.checkpoint import TrainState
 from pawl.runs.folder import RunFolder
@@ -99,12 +98,9 @@ def sweep(
 
 def _in_its_folder(config: Config, name: str, sweep: RunFolder) -> Config:
     """Settings that `pawl train` could run by themselves."""
-    changes = {
-        "model": {"adapter": str(sweep.warm_start().adapter)} if config.sft else {},
-        "run": {"name": f"{config.run.name}-{name}", "dir": sweep.arms / name, "merge": False, "push_to_hub": None},
-    }
-    sections = {section: getattr(config, section).model_copy(update=update) for section, update in changes.items()}
-    return config.model_copy(update={**sections, "sft": None})
+    model = {"adapter": str(sweep.warm_start().adapter)} if config.sft else {}
+    run = {"name": f"{config.run.name}-{name}", "dir": sweep.arms / name, "merge": False, "push_to_hub": None}
+    return config.changed(model=model, run=run).model_copy(update={"sft": None})
 
 
 def _check_resume(job: Job, folder: RunFolder, axes: Axes) -> None:
@@ -139,8 +135,7 @@ async def _sweep(job: Job, arms: Mapping[str, Job], axes: Axes, folder: RunFolde
         if not folder.adapter.exists():
             log.info("%s won, and now trains to the end.", winner.config.run_dir.name)
             await _train(winner, runtime, incumbent, None)
-            with staged_folder(folder.adapter) as staged:
-                shutil.copytree(RunFolder(winner.config.run_dir).adapter, staged, dirs_exist_ok=True)
+            copy_folder(RunFolder(winner.config.run_dir).adapter, folder.adapter)
         if not job.config.gate.enabled:
             return None
         return folder.read_verdict() or await _gate(winner, replace(runtime, spec=winner.spec), folder, incumbent)

@@ -357,6 +357,12 @@ class Config(Section):
     gate: GateConfig = GateConfig()
     run: RunConfig = RunConfig()
 
+    def changed(self, **sections: dict[str, Any]) -> "Config":
+        """A copy with these values in these sections. They are not checked."""
+        return self.model_copy(
+            update={name: getattr(self, name).model_copy(update=values) for name, values in sections.items()}
+        )
+
     @property
     def run_dir(self) -> Path:
         assert self.run.dir is not None, "load_config fills it in"

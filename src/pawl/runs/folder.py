@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from pydantic import TypeAdapter
 from pawl.config.raw import parse_yaml
 from pawl.errors import InputError, PawlError
 from pawl.evaluation.verdict import Verdict
-from pawl.files import read_text, remove_folder, staged_folder, write_text
+from pawl.files import copy_folder, read_text, remove_folder, write_text
 from pawl.runs.logs import json_lines
 
 FORMAT = 1
@@ -179,8 +178,7 @@ class RunFolder:
 
     def adopt_candidate(self) -> None:
         """Once it is promoted. If a kill leaves `candidate/` behind, all this can be done again."""
-        with staged_folder(self.adapter) as staged:
-            shutil.copytree(self.candidate, staged, dirs_exist_ok=True)
+        copy_folder(self.candidate, self.adapter)
         self.earlier_promotion.unlink(missing_ok=True)
         remove_folder(self.candidate)
 

@@ -61,7 +61,7 @@ def _with_the_warm_starts_rows(config: Config) -> Config:
     folder = RunFolder(config.run_dir).warm_start()
     stored = folder.read_settings() if config.sft and folder.manifest else {}
     if config.run.eval_steps == "auto" and stored.get("run", {}).get("eval_steps") == 0:
-        return config.model_copy(update={"run": config.run.model_copy(update={"eval_steps": 0})})
+        return config.changed(run={"eval_steps": 0})
     return config
 
 

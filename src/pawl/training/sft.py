@@ -92,7 +92,7 @@ class WarmStart:
             point = find_resume_point(folder, config, self.hashes, runtime.spec.base.revision, self.total_steps)
             point = point or ResumePoint(None, TrainState())
             begin_run(Settings(config, self.written), runtime, folder, "sft", self.hashes, start)
-            named = config.model_copy(update={"run": config.run.model_copy(update={"name": f"{config.run.name}-sft"})})
+            named = config.changed(run={"name": f"{config.run.name}-sft"})
             with open_trackers(named, folder.path, point.state.step) as trackers:
                 run = await runtime.model_thread(
                     Checkpointer, config, self.settings, self.total_steps, runtime, folder, trackers, start, point

@@ -88,8 +88,10 @@ def kl_sample(examples: Sequence[Example]) -> Sequence[Example]:
 
 def is_measured(version: int, examples: Sequence[Example]) -> bool:
     """Short answers are mostly prompt, so a few cost nearly as much as all. Then only every third update is."""
+    if version < 2 or version % 3 == 0:
+        return True
     (sample,), (whole,) = (pack(part, sys.maxsize, shares_prefixes=True) for part in (kl_sample(examples), examples))
-    return 3 * sample.tokens <= whole.tokens or version < 2 or version % 3 == 0
+    return 3 * sample.tokens <= whole.tokens
 
 
 class TrustRegion:
