@@ -94,6 +94,7 @@ def with_pawl(trial, data, tick):
         "lora": {"r": RANK, "alpha": ALPHA},
         "sampling": {
             "num_generations": workload.group_size,
+            "max_generations": workload.group_size,  # every side samples as many answers
             "max_completion_length": workload.length_limit or workload.answer_tokens,
             "min_completion_length": workload.shortest_answer or workload.answer_tokens * workload.is_forced,
         },

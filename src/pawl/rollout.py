@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
@@ -55,6 +55,8 @@ class Actor:
     seed: int
     first_member: int = 0
     """Above 0, it adds to a group that has been played."""
+    cache_key: Hashable | None = None
+    """Under this, the sampler keeps the prompt of a single turn until whoever set the key has it forgotten."""
     warn_once: WarnOnce = field(default_factory=lambda: WarnOnce(log))
 
 
@@ -88,7 +90,8 @@ async def rollout(actor: Actor, envs: EnvGroup, draw: int, member: int) -> Episo
             if room < 1:
                 return replace(episode, ending="max_total_tokens")
             seed = derive_seed(actor.seed, draw, member, number)
-            request = Request(prompt, _within(actor.params, room), actor.slot, seed, draw, conversation)
+            cache_key = actor.cache_key if conversation is None else conversation
+            request = Request(prompt, _within(actor.params, room), actor.slot, seed, draw, cache_key)
             turn = await actor.sampler.sample(request)
             message = {"role": "assistant", "content": actor.encoder.renderer.answer(turn.prompt_ids, turn.sampled_ids)}
             episode = replace(episode, replies=(*episode.replies, message), turns=(*episode.turns, turn))

@@ -4,6 +4,8 @@ from statistics import fmean
 import pytest
 
 import pawl
+from pawl.sampling.model_runner import ModelRunner
+from pawl.training.step import Learner
 from tests.projects import GATE_OFF, lines
 
 ONE_STEP = (*GATE_OFF, "train.max_steps=1", "sampling.max_generations=auto")
@@ -33,6 +35,26 @@ def sizes(project, *settings):
 )
 def test_only_a_group_that_failed_grows_and_by_what_that_costs(project, settings, failed):
     assert sizes(project, *settings)[1] == {"cats": {8}, "dogs": failed}
+
+
+def test_further_answers_find_their_prompt_in_the_cache_which_is_gone_when_training_begins(project, monkeypatch):
+    run, step, prefilled, caches = ModelRunner.run, Learner.step, [], []
+
+    def counted(runner, snapshot, chunks, storage):
+        prefilled[-1] += sum(len(chunk.tokens) - 1 for chunk in chunks)
+        return run(runner, snapshot, chunks, storage)
+
+    def noted(learner, *arguments):
+        caches.append(learner.policy.free_caches())
+        return step(learner, *arguments)
+
+    monkeypatch.setattr(ModelRunner, "run", counted)
+    monkeypatch.setattr(Learner, "step", noted)
+    for most in (24, 8):
+        prefilled.append(0)
+        assert sizes(project, f"sampling.max_generations={most}", f"run.name={most}")[1]["dogs"] == {most}
+    assert prefilled[0] == prefilled[1] > 0
+    assert caches == [False, False]
 
 
 def test_further_answers_are_new_draws_and_leave_the_mean_reward_alone(project):

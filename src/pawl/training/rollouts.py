@@ -44,6 +44,9 @@ class RolloutScheduler:
         self._next_draw = first_draw
         self._queue: deque[asyncio.Task[Group]] = deque()
         self._dropped = 0
+        self._may_grow = _may_grow(config, actor, scorer)
+        self._kept: set[int] = set()
+        """The draws whose prompts stay in the sampler's cache, for further answers."""
         in_time = (settings.max_staleness + 1) * settings.prompts_per_step
         self._inflight = settings.max_inflight or in_time
         self._places = asyncio.Semaphore(self._inflight)
@@ -65,6 +68,7 @@ class RolloutScheduler:
 
     async def aclose(self) -> None:
         await cancel(self._queue)
+        await self._release(list(self._kept))
 
     def _launch(self, count: int, state: TrainerState) -> None:
         while len(self._queue) < count:
@@ -78,8 +82,9 @@ class RolloutScheduler:
         self._dropped += sum(len(group.episodes) for group in stale)
         again = {group.draw: group for group in await all_of(self._scored(group.draw, state) for group in stale)}
         groups = [again.get(group.draw, group) for group in groups]
-        failed = have_failed(groups, self._scorer.range)
+        failed = have_failed(groups, self._scorer.range) if self._may_grow else []
         grown = {group.draw: group for group in await all_of(self._grown(group, state) for group in failed)}
+        await self._release([group.draw for group in groups])
         return [grown.get(group.draw, group) for group in groups]
 
     async def _grown(self, group: Group, state: TrainerState) -> Group:
@@ -94,15 +99,9 @@ class RolloutScheduler:
         return replace(group, episodes=tuple(episode for part in (group, *parts) for episode in part.episodes))
 
     def _most(self, group: Group) -> int:
-        """The size that it may grow to. Further answers must be to the same problem, and scored on the same scale."""
-        config, most = self._config, self._config.sampling.max_generations
-        if self._scorer.compares or not self._actor.env_builder.is_repeatable:
-            return 0
-        if most != "auto":
-            return most
-        is_costly = any(isinstance(spec, JudgeReward | PythonTestsReward) for spec in config.rewards)
-        if is_costly or config.env.use != "single" or config.train.scale_rewards != "mean" or config.train.beta:
-            return 0
+        """The size that it may grow to."""
+        if self._config.sampling.max_generations != "auto":
+            return self._config.sampling.max_generations
         distinct = {turn.sampled_ids for episode in group.episodes for turn in episode.turns}
         size, tokens = len(group.episodes), max(1, sum(map(len, distinct)))
         return min(_LARGEST_GROUP, size + _FURTHER_TOKENS * size // tokens)
@@ -113,9 +112,31 @@ class RolloutScheduler:
 
     async def _scored(self, draw: int, state: TrainerState) -> Group:
         row = self._rows[row_index(draw, len(self._rows), self._settings.seed)]
+        actor = self._actor
+        if self._may_grow and not self._settings.max_staleness:  # or the cache would be in the trainer's way
+            self._kept.add(draw)
+            actor = replace(actor, cache_key=(self, draw))
         async with self._places:
-            (group,) = await rollout_row([self._actor], row, draw)
+            (group,) = await rollout_row([actor], row, draw)
             return await self._scorer.score(group, RewardContext(state))
+
+    async def _release(self, draws: Sequence[int]) -> None:
+        for draw in self._kept.intersection(draws):
+            self._kept.remove(draw)
+            self._actor.sampler.forget((self, draw))
+        await asyncio.sleep(0)  # a colocated vLLM now gives its memory back, ahead of the trainer's turn
+
+
+def _may_grow(config: Config, actor: Actor, scorer: Scorer) -> bool:
+    """Further answers must be to the same problem, and scored on the same scale."""
+    if scorer.compares or not actor.env_builder.is_repeatable:
+        return False
+    if config.sampling.max_generations != "auto":
+        return config.sampling.max_generations >= 2 * actor.group_size
+    is_costly = config.env.use != "single" or any(
+        isinstance(spec, JudgeReward | PythonTestsReward) for spec in config.rewards
+    )
+    return not is_costly and config.train.scale_rewards == "mean" and not config.train.beta
 
 
 def staleness(group: Group, version: int) -> int:
