@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Awaitable, Hashable, Sequence
+from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
@@ -38,7 +38,7 @@ _UNLIKE_OPENINGS = (
     "The episodes of one group opened differently, so luck is part of their advantages. "
     "Write reset(self, row, seed), and make every random choice from that seed."
 )
-_conversations = itertools.count()
+new_cache_key = itertools.count().__next__
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Actor:
     seed: int
     first_member: int = 0
     """Above 0, it adds to a group that has been played."""
-    cache_key: Hashable | None = None
+    cache_key: int | None = None
     """Under this, the sampler keeps the prompt of a single turn until whoever set the key has it forgotten."""
     warn_once: WarnOnce = field(default_factory=lambda: WarnOnce(log))
 
@@ -79,7 +79,7 @@ async def rollout_group(actor: Actor, envs: EnvGroup, draw: int) -> Group:
 async def rollout(actor: Actor, envs: EnvGroup, draw: int, member: int) -> Episode:
     row, limits = envs.row, actor.limits
     env = envs.new_env(derive_seed(actor.seed, draw, member, "env"))
-    conversation = next(_conversations) if limits.max_turns > 1 else None
+    conversation = new_cache_key() if limits.max_turns > 1 else None
     clock = _EnvClock(limits.max_seconds)
     episode = Episode(row.messages, (), ())
     try:

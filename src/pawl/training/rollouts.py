@@ -10,7 +10,7 @@ from pawl.advantages import have_failed, is_tied
 from pawl.config.rewards import JudgeReward, PythonTestsReward
 from pawl.config.schema import Config
 from pawl.rewards.scorer import Scorer
-from pawl.rollout import Actor, rollout_row
+from pawl.rollout import Actor, new_cache_key, rollout_row
 from pawl.seeds import row_index
 from pawl.threads import all_of, cancel
 from pawl.types import Group, RewardContext, Row, TrainerState
@@ -45,8 +45,8 @@ class RolloutScheduler:
         self._queue: deque[asyncio.Task[Group]] = deque()
         self._dropped = 0
         self._may_grow = _may_grow(config, actor, scorer)
-        self._kept: set[int] = set()
-        """The draws whose prompts stay in the sampler's cache, for further answers."""
+        self._cache_keys: dict[int, int] = {}
+        """By draw, for the prompts that stay in the sampler's cache in case of further answers."""
         in_time = (settings.max_staleness + 1) * settings.prompts_per_step
         self._inflight = settings.max_inflight or in_time
         self._places = asyncio.Semaphore(self._inflight)
@@ -68,7 +68,7 @@ class RolloutScheduler:
 
     async def aclose(self) -> None:
         await cancel(self._queue)
-        await self._release(list(self._kept))
+        await self._release(list(self._cache_keys))
 
     def _launch(self, count: int, state: TrainerState) -> None:
         while len(self._queue) < count:
@@ -114,16 +114,14 @@ class RolloutScheduler:
         row = self._rows[row_index(draw, len(self._rows), self._settings.seed)]
         actor = self._actor
         if self._may_grow and not self._settings.max_staleness:  # or the cache would be in the trainer's way
-            self._kept.add(draw)
-            actor = replace(actor, cache_key=(self, draw))
+            actor = replace(actor, cache_key=self._cache_keys.setdefault(draw, new_cache_key()))
         async with self._places:
             (group,) = await rollout_row([actor], row, draw)
             return await self._scorer.score(group, RewardContext(state))
 
     async def _release(self, draws: Sequence[int]) -> None:
-        for draw in self._kept.intersection(draws):
-            self._kept.remove(draw)
-            self._actor.sampler.forget((self, draw))
+        for draw in self._cache_keys.keys() & draws:
+            self._actor.sampler.forget(self._cache_keys.pop(draw))
         await asyncio.sleep(0)  # a colocated vLLM now gives its memory back, ahead of the trainer's turn
 
 
