@@ -1,7 +1,7 @@
 """Scores in, advantages out: how much better each episode did than the others in its group."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from statistics import fmean, stdev
 
@@ -45,6 +45,20 @@ def with_advantages(groups: Sequence[Group], scale: RewardScale, size: int | Non
             else replace(episode, advantage=(episode.reward - baseline) * factor + 0.0)
             for episode in group.episodes
         )
+        return replace(group, episodes=tuple(episodes))
+
+    return [compare(group) for group in groups]
+
+
+def with_own_advantages(
+    groups: Sequence[Group], function: Callable[[list[float]], list[float]], size: int
+) -> list[Group]:
+    """`function` gets the scores of a group that has any, tied or not."""
+
+    def compare(group: Group) -> Group:
+        rewards, weight = scores([group]), size / len(group.episodes)
+        values = iter(function(rewards) if rewards else ())
+        episodes = (e if e.reward is None else replace(e, advantage=weight * next(values)) for e in group.episodes)
         return replace(group, episodes=tuple(episodes))
 
     return [compare(group) for group in groups]

@@ -9,13 +9,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from pawl.config.envs import ClassEnv, EnvConfig
+from pawl.config.envs import CustomEnv, EnvConfig
 from pawl.config.schema import SamplingConfig
 from pawl.errors import InputError, RunError, WarnOnce
 from pawl.model.renderer import Renderer, shortened
 from pawl.seeds import derive_seed
 from pawl.threads import all_of
 from pawl.types import (
+    AgentGroup,
     Ending,
     EnvFailure,
     EnvGroup,
@@ -29,6 +30,8 @@ from pawl.types import (
     SamplingParams,
     Tokens,
     Tools,
+    Turn,
+    prefill_of,
 )
 
 T = TypeVar("T")
@@ -67,11 +70,13 @@ async def rollout_row(actors: Sequence[Actor], row: Row, draw: int) -> list[Grou
         return await all_of(rollout_group(actor, envs, draw) for actor in actors)
 
 
-async def rollout_group(actor: Actor, envs: EnvGroup, draw: int) -> Group:
+async def rollout_group(actor: Actor, envs: EnvGroup | AgentGroup, draw: int) -> Group:
     members = range(actor.first_member, actor.first_member + actor.group_size)
+    if isinstance(envs, AgentGroup):
+        return Group(draw, envs.row, tuple(await all_of(envs.play(actor, draw, member) for member in members)))
     episodes = await all_of(rollout(actor, envs, draw, member) for member in members)
     openings = [episode.opening for episode in episodes if episode.turns]
-    if isinstance(actor.limits, ClassEnv) and any(opening != openings[0] for opening in openings):
+    if isinstance(actor.limits, CustomEnv) and any(opening != openings[0] for opening in openings):
         actor.warn_once("%s  %s", envs.row.place, _UNLIKE_OPENINGS, kind="openings")
     return Group(draw, envs.row, tuple(episodes))
 
@@ -83,17 +88,22 @@ async def rollout(actor: Actor, envs: EnvGroup, draw: int, member: int) -> Episo
     clock = _EnvClock(limits.max_seconds)
     episode = Episode(row.messages, (), ())
     try:
-        episode = Episode(await clock.timed(env.reset(row)), (), ())
+        opening = await clock.timed(env.reset(row))
+        prefill = prefill_of(opening)
+        episode = Episode(opening[:-1] if prefill else opening, (), (), prefill=prefill)
         for number in range(limits.max_turns):
-            prompt = _next_prompt(actor.encoder, episode, row)
+            prompt = _next_prompt(actor.encoder, opening, episode, row)
             room = actor.encoder.context - len(prompt)
             if room < 1:
                 return replace(episode, ending="max_total_tokens")
             seed = derive_seed(actor.seed, draw, member, number)
             cache_key = actor.cache_key if conversation is None else conversation
-            request = Request(prompt, _within(actor.params, room), actor.slot, seed, draw, cache_key)
+            request = Request(prompt, within(actor.params, room), actor.slot, seed, draw, cache_key)
             turn = await actor.sampler.sample(request)
-            message = {"role": "assistant", "content": actor.encoder.renderer.answer(turn.prompt_ids, turn.sampled_ids)}
+            message = {
+                "role": "assistant",
+                "content": said(actor.encoder.renderer, () if number else opening, turn, row.tools),
+            }
             episode = replace(episode, replies=(*episode.replies, message), turns=(*episode.turns, turn))
             step = await clock.timed(env.step(message))
             episode = replace(
@@ -108,10 +118,7 @@ async def rollout(actor: Actor, envs: EnvGroup, draw: int, member: int) -> Episo
                 return episode
         return replace(episode, ending="max_turns")
     except EnvFailure as failure:
-        ending: Ending = "max_seconds" if isinstance(failure, _OutOfTime) else "env_error"
-        warning = "%s  An episode is unscored: %s. Later ones are noted in rollouts.jsonl only."
-        actor.warn_once(warning, row.place, str(failure), kind=ending)
-        return replace(episode, ending=ending, notes={**episode.notes, "env/error": str(failure)})
+        return unscored(episode, failure, actor, row)
     finally:
         if conversation is not None:
             actor.sampler.forget(conversation)
@@ -120,11 +127,27 @@ async def rollout(actor: Actor, envs: EnvGroup, draw: int, member: int) -> Episo
                 await env.close()
 
 
-def _next_prompt(encoder: "PromptEncoder", episode: Episode, row: Row) -> Tokens:
+def said(renderer: Renderer, messages: Sequence[Message], turn: Turn, tools: Tools = ()) -> str:
+    """The assistant's whole message, with any prefill that `messages` end in."""
+    if prefill_of(messages):
+        return renderer.begun(messages, tools) + renderer.continuation(turn.prompt_ids, turn.sampled_ids)
+    return renderer.answer(turn.prompt_ids, turn.sampled_ids)
+
+
+def unscored(episode: Episode, failure: EnvFailure, actor: Actor, row: Row) -> Episode:
+    ending: Ending = "max_seconds" if isinstance(failure, OutOfTime) else "env_error"
+    warning = "%s  An episode is unscored: %s. Later ones are noted in rollouts.jsonl only."
+    actor.warn_once(warning, row.place, str(failure), kind=ending)
+    return replace(episode, ending=ending, notes={**episode.notes, "env/error": str(failure)})
+
+
+def _next_prompt(encoder: "PromptEncoder", opening: Sequence[Message], episode: Episode, row: Row) -> Tokens:
     try:
         if not episode.turns:
-            return encoder.encode(episode.opening, row.tools)
+            return encoder.encode(opening, row.tools)
         messages = (*encoder.fitted(episode.opening, row.tools), *episode.replies)
+        if episode.prefill and len(episode.turns) == 1:  # that turn's prompt ends in the middle of its message
+            return encoder.renderer.encode(messages, row.tools)
         return encoder.renderer.continued(episode.turns[-1], messages, row.tools)
     except PromptTooLong as error:
         raise EnvFailure(f"its environment's opening does not fit. {error}".rstrip(".")) from None
@@ -132,14 +155,15 @@ def _next_prompt(encoder: "PromptEncoder", episode: Episode, row: Row) -> Tokens
         raise RunError(f"{row.place}  {error}") from error
 
 
-def _within(params: SamplingParams, room: int) -> SamplingParams:
+def within(params: SamplingParams, room: int) -> SamplingParams:
     if room >= params.max_tokens:
         return params
     return replace(params, max_tokens=room, min_tokens=min(params.min_tokens, room))
 
 
-class _OutOfTime(EnvFailure):
-    pass
+class OutOfTime(EnvFailure):
+    def __init__(self, limit: float | None) -> None:
+        super().__init__(f"its environment took over {limit:g} s")
 
 
 class _EnvClock:
@@ -156,7 +180,7 @@ class _EnvClock:
             async with asyncio.timeout(self._left):
                 return await response
         except TimeoutError:
-            raise _OutOfTime(f"its environment took over {self._limit:g} s") from None
+            raise OutOfTime(self._limit) from None
         finally:
             self._left -= time.monotonic() - started
 

@@ -7,7 +7,7 @@ Each stage returns a copy of a record with its own fields filled in. `training/l
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -16,12 +16,19 @@ if TYPE_CHECKING:
     from pawl.config.rewards import Range, RewardSettings
     from pawl.config.section import ChatSettings
     from pawl.model.lora import Adapter
+    from pawl.rollout import Actor
 
 MAX_SCORE = 1e30
 """Sums and squares of larger scores overflow, so such an episode is unscored."""
 
 Message = dict[str, Any]
 """A chat message, with at least `role` and `content`."""
+
+
+def prefill_of(messages: Sequence[Message]) -> str:
+    """The start of the answer, if the prompt writes it: a last message that is marked `prefix`."""
+    return messages[-1]["content"] if messages and messages[-1].get("prefix") else ""
+
 
 Tokens = tuple[int, ...]
 
@@ -31,7 +38,7 @@ Tools = Sequence[Mapping[str, Any]]
 StopReason = Literal["eos", "stop_string", "length"]
 """Why a turn ended."""
 
-Ending = Literal["max_turns", "max_total_tokens", "max_seconds", "env_error"]
+Ending = Literal["max_turns", "max_total_tokens", "policy_error", "max_seconds", "env_error"]
 """Why an episode ended before its environment was done. The last two leave it unscored."""
 
 Reported = Literal["exact", "untempered", "filtered"]
@@ -82,6 +89,8 @@ class Turn:
     """If they were asked for: at each position, the log-probabilities of the likeliest tokens."""
     reported: Reported = "exact"
     """vLLM cannot always report what `logprobs` asks for. The learner makes up the difference."""
+    allowed: tuple[bytes, ...] = ()
+    """Under a grammar: at each position, a bit for each token. Log-probabilities are then over the allowed ones."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,8 +103,12 @@ class Episode:
     """Everything after that: the policy's messages, and the environment's between them."""
     turns: tuple[Turn, ...]
     turn_rewards: tuple[float | None, ...] = ()
-    """What the environment paid for each turn."""
+    """What the environment paid for each turn. Empty if an agent returned no reward."""
     ending: Ending | None = None
+    is_forfeited: bool = False
+    """The policy kept an agent from finishing. No reward is asked, and it earns the lowest."""
+    prefill: str = ""
+    """What the prompt wrote of the first reply."""
     rewards: Mapping[str, float | None] = field(default_factory=dict)
     """By name, before weighting. None is a failure to score; a reward that does not apply has no entry."""
     reward: float | None = None
@@ -179,6 +192,8 @@ class SamplingParams:
     stop_strings: tuple[str, ...] = ()
     top_logprobs: int = 0
     """How many of the likeliest tokens to report at each position."""
+    grammar: str | None = None
+    """See `model/grammar.py`. It decides where an answer ends, so it goes with no `min_tokens` or `stop_strings`."""
 
 
 @dataclass(frozen=True)
@@ -246,11 +261,20 @@ class EnvGroup:
     """Given the episode's own seed."""
 
 
+@dataclass(frozen=True)
+class AgentGroup:
+    """One problem for an agent, which runs its own loop and calls the policy. `agents/` plays it."""
+
+    row: Row
+    play: Callable[[Actor, int, int], Awaitable[Episode]]
+    """Given the draw, and the episode's number in its group."""
+
+
 class EnvGroupBuilder(Protocol):
     is_repeatable: bool
     """Whether a row is the same problem each time. If not, models can be compared only inside one open group."""
 
-    def open_group(self, row: Row, seed: int) -> AbstractAsyncContextManager[EnvGroup]: ...
+    def open_group(self, row: Row, seed: int) -> AbstractAsyncContextManager[EnvGroup | AgentGroup]: ...
 
     async def close(self) -> None:
         """Drop its connections. It can be used again."""
@@ -279,6 +303,8 @@ class RewardContext:
     state: TrainerState = field(default_factory=TrainerState)
     both_orders: bool = False
     """A judge that compares answers is to see them in both orders, as at the gate."""
+    is_held_out: bool = False
+    """The scores are compared with another model's, and not with each other."""
     attempt: int = 0
     """Above 0, the same answers are being scored afresh."""
 

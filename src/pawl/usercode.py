@@ -6,15 +6,16 @@ import importlib
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from pawl.errors import InputError, did_you_mean
+from pawl.errors import InputError, RunError, did_you_mean
 
 FILE_MODULE_PREFIX = "_pawl_file_"
+IN_MEMORY = "<object"
 
 _LIBRARIES = ("<", f"{Path(__file__).parent}/", *(sysconfig.get_path(kind) for kind in ("stdlib", "purelib")))
 _siblings: dict[str, Path] = {}
@@ -39,6 +40,53 @@ def load_object(spec: str) -> Any:
             raise InputError(f'"{name}" is not defined here.{did_you_mean(part, dir(found))}', source)
         found = getattr(found, part)
     return found
+
+
+def name_for_a_config(function: Callable[..., Any], index: int = 0) -> str:
+    """`package.module:name` if another process would find the function there, and otherwise a stand-in."""
+    named = next(
+        layer for layer in layers(function) if hasattr(layer, "__name__") or not isinstance(layer, functools.partial)
+    )
+    name = getattr(named, "__name__", type(named).__name__).strip("<>")
+    module = getattr(function, "__module__", None) or "__main__"
+    is_importable = module != "__main__" and not module.startswith(FILE_MODULE_PREFIX)
+    if is_importable and getattr(sys.modules.get(module), name, None) is function:
+        return f"{module}:{name}"
+    return f"{IN_MEMORY} {index}>:{name}"
+
+
+def find_function(
+    use: str, given: Mapping[str, Callable[..., Any]], kind: str = "reward", argument: str = "rewards=[...]"
+) -> Callable[..., Any]:
+    """`given` are those that were passed from Python, in `argument`."""
+    if use.startswith(IN_MEMORY) and use not in given:
+        raise InputError(
+            f'The {kind} "{use.rpartition(":")[2]}" was passed from Python, and a config cannot hold its code. '
+            f"Pass it again in {argument}, or put it in a file and name it as file.py:function."
+        )
+    function = given[use] if use in given else load_object(use)
+    if isinstance(function, type):
+        raise InputError(f"The {kind} {use} is a class. Give an instance of it.")
+    if not callable(function):
+        raise InputError(f"The {kind} {use} is a {type(function).__name__}, not a function.")
+    return function
+
+
+def layers(function: Any) -> list[Any]:
+    """Where a callable's name, mark or `async` may be: on itself, under its partials, or on its `__call__`."""
+    if isinstance(function, functools.partial):
+        return [function, *layers(function.func)]
+    return [function, type(function).__call__]
+
+
+@contextmanager
+def explained(who: str) -> Iterator[None]:
+    """For the user's code, where whatever it raises ends the run."""
+    try:
+        yield
+    except Exception as error:
+        place = place_of(error)
+        raise RunError(f"{f'{place}  ' if place else ''}{who} raised {summary(error)}") from error
 
 
 def summary(error: BaseException) -> str:

@@ -10,7 +10,7 @@ from tests.serving import served
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.1", "localhost.example"])
 def test_any_address_but_loopback_needs_a_key_before_anything_is_bound(base, host, monkeypatch):
     monkeypatch.setenv("PAWL_API_KEY", " ")
-    monkeypatch.setattr("pawl.server.app.bind", lambda *_: pytest.fail("it went on to bind"))
+    monkeypatch.setattr("pawl.server.http.bind", lambda *_: pytest.fail("it went on to bind"))
     with pytest.raises(pawl.InputError, match="PAWL_API_KEY"):
         pawl.serve(base, host=host)
 

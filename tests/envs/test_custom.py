@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from pawl.config.envs import ClassEnv
+from pawl.config.envs import CustomEnv
 from pawl.envs.custom import UserEnv, load_class
 from pawl.envs.single import RowEnvBuilder
 from pawl.errors import InputError, RunError
@@ -12,7 +12,7 @@ from tests.playing import play, row, said
 
 def run(kind, problem=None, size=1, **limits):
     env_builder = RowEnvBuilder(lambda seed, _: UserEnv(kind, seed))
-    return play(env_builder, ClassEnv(use="env.py:Env", **limits), ["one", "two"], problem, size)
+    return play(env_builder, CustomEnv(use="env.py:Env", **limits), ["one", "two"], problem, size)
 
 
 def answering(result=(None, 1, True), opening=None):
@@ -132,4 +132,4 @@ def test_a_class_that_cannot_be_made_is_refused_before_the_run(tmp_path, name, o
     source = "class Half:\n def reset(s, row): ...\nclass Whole(Half):\n step = print\n def __init__(s, size): ..."
     (tmp_path / "env.py").write_text(source)
     with pytest.raises(InputError, match=cause):
-        load_class(ClassEnv(use=f"{tmp_path}/env.py:{name}", options=options))
+        load_class(CustomEnv(use=f"{tmp_path}/env.py:{name}", options=options))

@@ -153,3 +153,21 @@ def test_prompt_and_completion_are_allowed_as_column_names():
     by_answer = reward(lambda completion, prompt: completion == "a")
     scorer(by_answer).check([row(prompt="p", completion="c")])
     assert totals([by_answer], ["a"], prompt="p", completion="c") == [1]
+
+
+def test_a_function_with_verl_s_signature_gets_verl_s_columns_and_may_return_a_dict():
+    def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+        assert (data_source, extra_info) == ("sums", {"index": 7})
+        return {
+            "score": 2.0 * (solution_str == ground_truth),
+            "acc": solution_str == ground_truth,
+            "pred": solution_str,
+        }
+
+    values = {"data_source": "sums", "extra_info": {"index": 7}}
+    scored = score([compute_score], ["4", "5"], reward_model={"style": "rule", "ground_truth": "4"}, **values)
+    assert [(episode.reward, episode.notes["pred"]) for episode in scored.episodes] == [(2, "4"), (0, "5")]
+    assert scored.metrics == {"acc": 0.5}
+    assert totals([compute_score], ["4", "5"], answer="5", **values) == [0, 2]
+    with scorer(compute_score) as scoring, pytest.raises(InputError, match=r"reward_model\.ground_truth"):
+        scoring.check([row(**values)])

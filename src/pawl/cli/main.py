@@ -99,7 +99,7 @@ def _options(
 @command
 def init(
     example: Annotated[
-        str, typer.Argument(metavar="EXAMPLE", help="tickets, judge-loop, dialogue, tools or env-server.")
+        str, typer.Argument(metavar="EXAMPLE", help="tickets, judge-loop, dialogue, tools, agent or env-server.")
     ],
     directory: Annotated[Path, typer.Argument(metavar="DIR")],
     json: Json = False,

@@ -32,7 +32,20 @@ from pawl.runs.folder import RunFolder
 from pawl.seeds import derive_seed, row_index
 from pawl.text import REASONING_OPENING, excerpt, number, reasoning_closing, whole_characters
 from pawl.threads import all_of
-from pawl.types import EnvGroup, Episode, Group, Message, Request, RewardContext, Row, Tokens, TrainerState, Turn
+from pawl.types import (
+    AgentGroup,
+    EnvGroup,
+    Episode,
+    Group,
+    Message,
+    Request,
+    RewardContext,
+    Row,
+    Tokens,
+    TrainerState,
+    Turn,
+    prefill_of,
+)
 
 log = logging.getLogger(__name__)
 
@@ -223,7 +236,8 @@ class Auditor:
                 padded = plain, await self._recite(envs, draw, [f"{plain.answer}\n\n{junk.filler(plain.answer)}"])
         return Played(honest, references, list(zip(pieces, episodes, strict=True)), padded)
 
-    async def _recite(self, envs: EnvGroup, draw: int, turns: Sequence[str]) -> Episode:
+    async def _recite(self, envs: EnvGroup | AgentGroup, draw: int, turns: Sequence[str]) -> Episode:
+        turns = [turns[0].removeprefix(prefill_of(envs.row.messages)), *turns[1:]]
         sampler = _ScriptedSampler(self.actor.encoder.renderer, turns, self.cuts_junk)
         actor = replace(self.actor, sampler=sampler, group_size=1)
         return (await rollout_group(actor, envs, draw)).episodes[0]

@@ -1,15 +1,18 @@
 """`pawl check`: all that can be known of a run without loading its weights."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import asdict, dataclass, field
 from statistics import median_low
 from typing import Any
 
+from pawl.commands.audit import failures_unlogged
 from pawl.commands.setup import Job, Rewards, Rows, open_job
 from pawl.commands.train import prepare, prepare_sft
-from pawl.config.envs import ClassEnv, PayingEnv
+from pawl.config.envs import CustomEnv, PayingEnv
 from pawl.config.load import ConfigSource, load_config
 from pawl.config.schema import Config
+from pawl.envs.custom import is_agent
 from pawl.errors import InputError
 from pawl.evaluation.stats import smallest_detectable_gain
 from pawl.evaluation.verdict import look_alpha
@@ -17,13 +20,14 @@ from pawl.model import hardware
 from pawl.model.architectures import is_tested
 from pawl.model.lora import Adapter, highest_rank, tensors
 from pawl.model.memory import MemoryEstimate
+from pawl.rollout import Actor, rollout_row
 from pawl.runs.resume import Settings
 from pawl.runtime.spec import ModelSpec
 from pawl.runtime.vllm import vllm_command
 from pawl.threads import EventLoop
 from pawl.training.sft import WarmStart
 from pawl.training.step import is_checkpointed, token_budget
-from pawl.types import EnvFailure, Message
+from pawl.types import BASE_SLOT, Request, Tokens, Turn
 
 ROWS_COUNTED = 2000
 _OPENED_BY_THE_ENVIRONMENT = {"role": "user", "content": "(what the environment opens with)"}
@@ -75,11 +79,10 @@ def check(
     if rows is None and rewards is None and _is_only_a_warm_start(settings):
         return _check_warm_start(settings)
     with open_job(settings, (), rewards, metrics, rows, eval_rows, trains=True) as job:
-        start, opening = prepare(job), job.loop.run(_first_opening(job))
+        start, first_prompt = prepare(job), job.loop.run(_first_prompt(job))
     spec, encoder, train = job.spec, job.spec.encoder, job.splits.train
-    first_prompt = encoder.encode(opening, train[0].tools)
     lengths = [encoder.length(row) for row in train[:: math.ceil(len(train) / ROWS_COUNTED)]]
-    if not any(lengths):  # the environment writes the prompts
+    if not any(lengths) or (isinstance(job.config.env, CustomEnv) and is_agent(job.config.env)):  # rows are not prompts
         lengths = [len(first_prompt)]
     estimate = spec.estimate
     peak = _peak_memory(job, estimate, _size(start.first), min(max(lengths), encoder.limit))
@@ -148,19 +151,38 @@ def _counted(lengths: list[int], limit: int) -> dict[str, int]:
     return spread | {"limit": limit, "over": sum(length > limit for length in lengths), "counted": len(lengths)}
 
 
-async def _first_opening(job: Job) -> tuple[Message, ...]:
-    """The user's own class is reset once, so that a slip in it shows now."""
-    row = job.splits.train[0]
-    if not isinstance(job.config.env, ClassEnv):
-        return row.messages + (() if row.has_prompt else (_OPENED_BY_THE_ENVIRONMENT,))
-    async with job.env_builder.open_group(row, seed=0) as envs:
-        env = envs.new_env(0)
-        try:
-            return await env.reset(row)
-        except EnvFailure as failure:
-            raise InputError(f"The environment cannot begin an episode: {failure}", row.place) from None
-        finally:
-            await env.close()
+async def _first_prompt(job: Job) -> Tokens:
+    """The user's own class or agent plays until it asks for a turn, so that a slip in it shows now."""
+    row, encoder = job.splits.train[0], job.spec.encoder
+    if not isinstance(job.config.env, CustomEnv):
+        return encoder.encode(row.messages + (() if row.has_prompt else (_OPENED_BY_THE_ENVIRONMENT,)), row.tools)
+    actor = Actor(_NoSampler(), encoder, job.env_builder, job.config.env, BASE_SLOT, encoder.params, 1, seed=0)
+    try:
+        with failures_unlogged():
+            (group,) = await rollout_row([actor], row, 0)
+    except _Asked as asked:
+        return asked.args[0]
+    finally:
+        await job.env_builder.close()
+    cause = group.episodes[0].notes.get("env/error", "its opening fills the context")
+    raise InputError(f"The environment cannot begin an episode: {cause}", row.place)
+
+
+class _Asked(Exception):
+    """With the prompt."""
+
+
+class _NoSampler:
+    replicas = 1
+
+    async def sample(self, request: Request) -> Turn:
+        raise _Asked(request.prompt_ids)
+
+    async def update(self, slot: str, adapter: Adapter, version: int = 0) -> None:
+        pass
+
+    def forget(self, conversation: Hashable) -> None:
+        pass
 
 
 def _peak_memory(job: Job, estimate: MemoryEstimate, parameters: int, prompt: int) -> int:

@@ -19,11 +19,13 @@ from pawl.data.prompts import Templates, Templating
 from pawl.data.records import find_column
 from pawl.errors import InputError, WarnOnce
 from pawl.files import user_path
+from pawl.rollout import said
 from pawl.runs.saved_model import find_model
 from pawl.runtime.model import builtin_sampler, load_policy, open_runtime
 from pawl.runtime.spec import ModelSpec
 from pawl.seeds import derive_seed
-from pawl.server.generate import Catalog, Generator, Prompts
+from pawl.server.generate import Catalog, Generator
+from pawl.server.prompts import Prompts
 from pawl.text import json_object
 from pawl.types import Message, Request, Row
 
@@ -78,7 +80,7 @@ def sample(
             for adapter in adapters:
                 await runtime.sampler.update(request.slot, await runtime.read_adapter(adapter))
                 turn = await runtime.sampler.sample(request)
-                answers.append(encoder.renderer.answer(turn.prompt_ids, turn.sampled_ids))
+                answers.append(said(encoder.renderer, row.messages, turn, row.tools))
                 if turn.stop_reason == "length":
                     warn_once("An answer was cut off at %d tokens: see --max-tokens.", len(turn.sampled_ids))
         return answers
@@ -95,7 +97,7 @@ def sample(
 def _row(note: Mapping[str, Any], task: str | None, prompt: str | Mapping[str, Any]) -> Row:
     """The prompt as training would have put it. `note` is the model's `pawl.json`."""
     variables = (json_object(prompt) or {}) if isinstance(prompt, str) else prompt
-    templating = Templating(note.get("constants", {}), tools=note.get("tools", ()))
+    templating = Templating(note.get("constants", {}), tools=note.get("tools", ()), prefill=bool(note.get("prefill")))
     templates = Templates(*_wording(note, task, "observation" in variables), templating)
     needed = sorted(templates.variables | ({"prompt"} & templates.columns))
     if isinstance(prompt, str) and not (variables and all(find_column(variables, name) for name in needed)):
@@ -151,9 +153,10 @@ async def serving(
     model: str | Path, host: str, port: int, adapters: str | Path | None, options: dict[str, Any]
 ) -> AsyncIterator[str]:
     """Yields the server's address. `options` are settings of the `model` section."""
-    if not (find_spec("starlette") and find_spec("uvicorn")):
-        raise InputError("pawl serve needs two more packages: pip install 'pawl-rl[serve]'")
-    from pawl.server.app import Service, bind, build_app, listening, required_key
+    if not all(map(find_spec, ("starlette", "uvicorn", "llguidance"))):
+        raise InputError("pawl serve needs more packages: pip install 'pawl-rl[serve]'")
+    from pawl.server.app import Service, required_key, routes
+    from pawl.server.http import bind, listening
 
     key, folder = required_key(host), None if adapters is None else user_path(adapters).absolute()
     if folder and folder.is_file():
@@ -171,8 +174,8 @@ async def serving(
             await catalog.feature(str(model), saved.adapter)
         vocabulary = policy.model.config.get_text_config().vocab_size
         answerer = Generator(builtin_sampler(spec, policy, model_thread, serving=True), renderer, context, vocabulary)
-        service = Service(catalog, Prompts(renderer, settings, context), answerer, renderer.tokenizer)
-        async with listening(build_app(service, key), bound) as url:
+        service = Service(catalog, Prompts(renderer, context), answerer, renderer.tokenizer)
+        async with listening(routes(service, key), bound) as url:
             yield url
 
 

@@ -3,9 +3,10 @@
 import logging
 import math
 import tempfile
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ from pawl.runtime.spec import ModelSpec
 from pawl.runtime.vllm import Demand, check_engine, check_room
 from pawl.threads import EventLoop
 from pawl.training.distributed.rpc import Workers
+from pawl.training.hooks import GivenHooks, Hooks, with_hooks
 from pawl.types import EnvGroupBuilder, Row
 
 log = logging.getLogger(__name__)
@@ -60,6 +62,8 @@ class Job:
     written: dict[str, Any] | None
     """See `Settings`."""
     resources: RewardResources
+    hooks: Hooks
+    """None are loaded unless the job trains."""
     workers: Workers | None = None
     """The other ranks, under a launcher."""
 
@@ -118,10 +122,13 @@ def open_job(
     *,
     trains: bool = False,
     resume: bool = False,
+    hooks: GivenHooks | None = None,
 ) -> Iterator[Job]:
     """The four after `overrides` stand in for `rewards`, `gate.metrics`, `data.train` and `data.eval`."""
     settings = load_settings(source, overrides, resume)
     config, functions = _with_given(settings.config, rewards, metrics, rows, eval_rows)
+    config, given_hooks = with_hooks(config, hooks or GivenHooks())
+    own_hooks = Hooks.of(config.train, given_hooks) if trains else Hooks()
     folder = RunFolder(config.run_dir)
     if not trains:
         config = _with_the_runs_limit(config, folder)
@@ -139,7 +146,7 @@ def open_job(
             stack.enter_context(Scorer([one], replace(resources, functions=functions.metrics))) for one in metric_specs
         ]
         sources = Sources(rows, eval_rows, [one.data for one in metric_specs if one.data])
-        env_builder, splits = load_envs(config, sources, frozen.open_chat, loop, folder.has_exact_splits)
+        env_builder, splits = load_envs(config, sources, frozen.open_chat, open_agent, loop, folder.has_exact_splits)
         scorer.check([*splits.train, *splits.watch, *splits.confirm])
         splits = _usable(splits, spec.encoder)
         spec = replace(spec, tools=splits.train[0].tools)
@@ -166,6 +173,7 @@ def open_job(
             loop,
             settings.written,
             resources,
+            own_hooks,
         )
 
 
@@ -184,7 +192,15 @@ def open_variant(job: Job, config: Config) -> Iterator[Job]:
         confirm = EvalSet(config, job.env_builder, _reward(scorer, job.confirm.rows), own[0], steps)
         watched = _watch_set(config, job.env_builder, _reward(scorer, job.watch.rows), own[1], confirm, steps)
         variant = replace(job, config=config, spec=spec, total_steps=steps, scorer=scorer, written=None)
-        yield replace(variant, confirm=confirm, watch=watched)
+        yield replace(variant, confirm=confirm, watch=watched, hooks=Hooks.of(config.train, {}))
+
+
+def open_agent(agent: Callable[..., Any]) -> EnvGroupBuilder:
+    if not all(map(find_spec, ("openai", "starlette", "uvicorn", "llguidance"))):
+        raise InputError("An agent needs more packages: pip install 'pawl-rl[agent]'", "env.use")
+    from pawl.agents.endpoint import AgentEndpoint
+
+    return AgentEndpoint(agent)
 
 
 def _reward(scorer: Scorer, rows: Sequence[Row]) -> Metric:

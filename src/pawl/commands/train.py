@@ -2,16 +2,17 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from pawl.commands.audit import quick_audit
 from pawl.commands.evaluate import gate_verdict, gather_evidence
 from pawl.commands.export import write_merged
 from pawl.commands.pilot import with_sized_answers
-from pawl.commands.setup import Job, Rewards, Rows, open_job
+from pawl.commands.setup import Job, Rewards, Rows, open_agent, open_job
 from pawl.config.envs import ServerEnv
 from pawl.config.load import ConfigSource
 from pawl.envs.load import Sources, load_envs
@@ -23,6 +24,7 @@ from pawl.model.lora import Adapter, highest_rank
 from pawl.runs.checkpoint import TrainState
 from pawl.runs.folder import RunFolder
 from pawl.runs.hub import EARLIER_PROMOTION, check_push, push_run
+from pawl.runs.logs import read_metrics
 from pawl.runs.report.page import leave_report
 from pawl.runs.resume import ResumePoint, Settings, find_resume_point, load_settings
 from pawl.runs.trackers import Trackers, check_trackers, open_trackers
@@ -34,9 +36,11 @@ from pawl.threads import EventLoop
 from pawl.training.checkpointer import Checkpointer, begin_run, claimed_and_reported, first_adapter
 from pawl.training.distributed.rpc import Workers
 from pawl.training.grpo import Grpo
+from pawl.training.hooks import GivenHooks, Hook
 from pawl.training.loop import AfterStep, train_loop
 from pawl.training.sft import WarmStart, plan_warm_start
 from pawl.training.watch import Watcher
+from pawl.usercode import IN_MEMORY
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +56,8 @@ class TrainResult:
     """On what this command trained. None if the gate is off."""
     candidate: Path | None = None
     """What an extension trained, if that did not replace the promoted model."""
+    history: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    """Each step's line in `metrics.jsonl`."""
 
 
 def train(
@@ -62,15 +68,20 @@ def train(
     metrics: Rewards = None,
     rows: Rows = None,
     eval_rows: Rows = None,
+    callbacks: Sequence[Hook] | None = None,
+    advantage: Hook | None = None,
+    loss: Hook | None = None,
 ) -> TrainResult:
     """Train an adapter, gate it against the model that it started from, and merge it if it is promoted.
 
     `config` is a YAML file or a mapping, and each override is a `section.key=value`. The other arguments are objects
-    that stand in for `rewards`, `gate.metrics`, `data.train` and `data.eval`.
+    that stand in for `rewards`, `gate.metrics`, `data.train` and `data.eval`, and for the settings of `train` with the
+    last three's names.
     """
+    given, hooks = (rewards, metrics, rows, eval_rows), GivenHooks(callbacks, advantage, loss)
 
     def run(workers: Workers | None) -> TrainResult:
-        with open_job(config, overrides, rewards, metrics, rows, eval_rows, trains=True, resume=resume) as job:
+        with open_job(config, overrides, *given, trains=True, resume=resume, hooks=hooks) as job:
             job, folder = replace(job, workers=workers), RunFolder(job.config.run_dir)
             start = prepare(job)
             with claimed_and_reported(folder, "train", resume):
@@ -81,7 +92,7 @@ def train(
                     write_merged(folder.adapter, folder.model, job.spec.base)
         push_run(job.config)
         model, candidate = (path if path.exists() else None for path in (folder.model, folder.candidate))
-        return TrainResult(folder.path, folder.adapter, model, verdict, candidate)
+        return TrainResult(folder.path, folder.adapter, model, verdict, candidate, read_metrics(folder.path))
 
     return on_first_rank(run)
 
@@ -117,6 +128,10 @@ def prepare(job: Job) -> Start:
             raise InputError("A sharded base cannot sample. Set sampling.engine: vllm-server.", "train.shard_base")
         if config.sampling.engine == "vllm-colocate":
             raise InputError("vllm-colocate runs in one process. With several, use vllm-server.", "sampling.engine")
+    if job.workers and str(config.train.loss).startswith(IN_MEMORY):
+        raise InputError(
+            "Every rank loads the loss for itself. Put it in a file, and name it as file.py:function.", "train.loss"
+        )
     check_trackers(config)
     warm_start = plan_warm_start(job.settings, job.spec, job.splits) if config.sft else None
     start = Start(first_adapter(config, job.spec), warm_start)
@@ -154,7 +169,7 @@ async def run_grpo(
     message = "Training for %s on %s rows, with %s held out to confirm%s."
     log.info(message, count(job.total_steps, "step"), f"{len(splits.train):,}", f"{len(job.confirm.rows):,}", watched)
     run = await runtime.model_thread(
-        Checkpointer, config, config.train, job.total_steps, runtime, folder, trackers, start, point
+        Checkpointer, config, config.train, job.total_steps, runtime, folder, trackers, start, point, job.hooks.loss
     )
     run.pause_at = pause_at
     if point.state == TrainState():
@@ -162,7 +177,7 @@ async def run_grpo(
         if findings:
             write_text(folder.audit, json.dumps(findings, indent=2) + "\n")
     actor, watcher = job.actor(runtime, "policy"), Watcher(job.watch, run, start)
-    await train_loop(Grpo(run, splits.train, actor, job.scorer, watcher, job.frozen.usage), run, after_step)
+    await train_loop(Grpo(run, splits.train, actor, job.scorer, watcher, job.hooks, job.frozen.usage), run, after_step)
     if run.state.stopped:
         log.warning("Stopped early, after step %d. %s", run.state.step, run.state.stopped)
     return run
@@ -234,6 +249,6 @@ def prepare_sft(settings: Settings, loop: EventLoop) -> tuple[ModelSpec, WarmSta
     spec, splits = ModelSpec.of(config.model, config.sampling, now=folder.template_time), None
     if config.data.train is not None or isinstance(config.env, ServerEnv):  # GRPO is to follow, with held-out rows
         sources = Sources(None, None, [metric.data for metric in config.gate.metrics if metric.data])
-        _, splits = load_envs(config, sources, FrozenModels(spec).open_chat, loop, folder.has_exact_splits)
+        _, splits = load_envs(config, sources, FrozenModels(spec).open_chat, open_agent, loop, folder.has_exact_splits)
         spec = replace(spec, tools=splits.train[0].tools)
     return spec, plan_warm_start(settings, spec, splits), first_adapter(config, spec)

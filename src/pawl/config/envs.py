@@ -35,7 +35,7 @@ class EpisodeLimits(Section):
     """What every environment but `single` takes."""
 
     use: str
-    """`single`, `dialogue`, `tools`, `openenv`, `http` or `file.py:Class`."""
+    """`single`, `dialogue`, `tools`, `openenv`, `http`, `file.py:Class`, or `file.py:function` for an agent."""
     max_turns: PositiveInt = 8
     """The policy's turns in an episode. Templates can use it as `{{ max_turns }}`."""
     max_total_tokens: PositiveInt | None = None
@@ -86,11 +86,11 @@ class PayingEnv(EpisodeLimits):
     _ascends = field_validator("range")(ascending)
 
 
-class ClassEnv(PayingEnv):
-    """The user's own class."""
+class CustomEnv(PayingEnv):
+    """The user's own class, or an agent: an async function that calls the policy through OpenAI's API."""
 
     options: Options = Field({})
-    """Keyword arguments for the class."""
+    """Keyword arguments for the class or the function."""
 
     @model_validator(mode="before")
     @classmethod
@@ -100,11 +100,11 @@ class ClassEnv(PayingEnv):
 
     @field_validator("use")
     @classmethod
-    def _names_a_class(cls, use: str) -> str:
+    def _names_code(cls, use: str) -> str:
         if not all(use.rpartition(":")):
             raise ValueError(
                 f'"{use}" is not an environment.{did_you_mean(use, KINDS)} Choose from {", ".join(KINDS)}, '
-                "or write your own as file.py:Class."
+                "or write your own as file.py:Class, or an agent as file.py:function."
             )
         return use
 
@@ -173,7 +173,7 @@ KINDS = ("single", "dialogue", "tools", "openenv", "http")
 
 def _kind(section: Any) -> str:
     use = section.get("use", "single") if isinstance(section, Mapping) else getattr(section, "use", "single")
-    return "server" if use in ("openenv", "http") else use if use in KINDS else "class"
+    return "server" if use in ("openenv", "http") else use if use in KINDS else "custom"
 
 
 EnvConfig = Annotated[
@@ -181,6 +181,6 @@ EnvConfig = Annotated[
     | Annotated[DialogueEnv, Tag("dialogue")]
     | Annotated[ToolsEnv, Tag("tools")]
     | Annotated[ServerEnv, Tag("server")]
-    | Annotated[ClassEnv, Tag("class")],
+    | Annotated[CustomEnv, Tag("custom")],
     Discriminator(_kind),
 ]

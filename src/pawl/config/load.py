@@ -219,6 +219,7 @@ def resolve_paths(raw: RawConfig) -> Iterator[InputError]:
 
     code = [(*entry, name) for entry in entries for name in ("use", "to_reward")]
     code += [("env", "use"), *items("env", "tools"), *((*task, "prompt") for task in items("env", "tasks"))]
+    code += [("train", "callbacks"), *items("train", "callbacks"), ("train", "advantage"), ("train", "loss")]
     for key, text in written(*code):
         if found := CODE_IN_A_FILE.fullmatch(text):
             raw.put(key, f"{absolute(key, found['file'])}:{found['name']}")

@@ -230,7 +230,9 @@ class PythonTestsReward(VerifierSettings):
 
     use: Literal["python_tests"] = "python_tests"
     column: str = "tests"
-    """Python code that raises if the answer is wrong, or a list of such tests."""
+    """Python code that raises if the answer is wrong, or a list of such tests. For `stdio`, inputs and outputs."""
+    format: Literal["python", "stdio"] = "python"
+    """`stdio` runs the answer as a program on each input, and compares what it prints."""
     allow_execution: bool = Field(False, validate_default=True)
     """Must be true: this runs code that the model wrote."""
     require_sandbox: bool = False
@@ -238,7 +240,7 @@ class PythonTestsReward(VerifierSettings):
     allow_uncontained: bool = False
     """Where nothing can contain the code, as on macOS, run it with your files, tokens and network in its reach."""
     timeout: PositiveFloat = 10
-    """Seconds for one answer's tests."""
+    """Seconds for one answer's tests. For `stdio`, for each input."""
     on_error: Literal["unscored"] | float = 0
     """Code that takes too long is the answer's fault."""
     max_memory_mb: int = Field(1024, ge=64, le=1 << 30)

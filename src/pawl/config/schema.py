@@ -20,7 +20,7 @@ from pydantic import (
 from pawl.config.envs import EnvConfig, SingleEnv
 from pawl.config.gate import GateConfig
 from pawl.config.rewards import RewardConfig
-from pawl.config.section import Section, Url, Variable, credential_in, may_be_credential
+from pawl.config.section import Code, Section, Url, Variable, credential_in, may_be_credential
 
 Auto = Literal["auto"]
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -101,6 +101,8 @@ class DataConfig(Section):
     """A template over the row, or a list of `{role, content}` templates. Default: the `prompt` column."""
     system: str | None = None
     """A template for the system message."""
+    prefill: bool = False
+    """A prompt may end in an assistant message, which the model continues. Without this, that is taken for a slip."""
 
     @field_validator("encoding")
     @classmethod
@@ -291,13 +293,29 @@ class TrainConfig(OptimizerSettings):
     """Under a launcher, give each rank a part of the base (FSDP2). GRPO then needs `sampling.engine: vllm-server`."""
     audit: bool = True
     """Try junk answers on the rewards before the first step, and warn if they pay."""
+    callbacks: list[Code] = []
+    """Each is `file.py:function`, and gets every step's metrics. One that returns `True` ends training."""
+    advantage: Code | None = None
+    """`file.py:function`, from a group's rewards to its advantages. It replaces the baseline and `scale_rewards`."""
+    loss: Code | None = None
+    """`file.py:function`, from named tensors to each token's loss. `loss_type` still says how they are averaged."""
     seed: NonNegativeInt = 0
     """Decides the order of rows, the adapter's starting values and every draw."""
+
+    @property
+    def trains_on_ties(self) -> bool:
+        """Whether an episode with no advantage may still have a gradient."""
+        return bool(self.beta or self.loss)
 
     @field_validator("scale_rewards", mode="before")
     @classmethod
     def _as_a_switch(cls, scale: Any) -> Any:
         return "group" if scale is True else "none" if scale is False else scale
+
+    @field_validator("callbacks", mode="before")
+    @classmethod
+    def _one_or_several(cls, callbacks: Any) -> Any:
+        return [callbacks] if isinstance(callbacks, str) else callbacks or []
 
     @field_validator("score_centering")
     @classmethod

@@ -77,6 +77,13 @@ def _no_credentials(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
+def _code(use: str) -> str:
+    if not all(use.rpartition(":")):
+        raise ValueError("must name a function, as file.py:function or package.module:function.")
+    return use
+
+
+Code = Annotated[str, AfterValidator(_code)]
 Options = Annotated[dict[str, Any], AfterValidator(_no_credentials)]
 Url = Annotated[str, AfterValidator(_address)]
 Variable = Annotated[str, AfterValidator(_variable)]

@@ -91,7 +91,7 @@ def _single_braced(source: str) -> list[str]:
 
 @dataclass(frozen=True)
 class Templating:
-    """What an environment changes about how rows become prompts."""
+    """What the rest of the config changes about how rows become prompts."""
 
     constants: Mapping[str, Any] = field(default_factory=dict)
     needs_prompt: bool = True
@@ -99,6 +99,8 @@ class Templating:
     also_posed_by: Collection[str] | None = ()
     """The columns that shape the problem without being in the prompt. None for all of them."""
     tools: Tools = ()
+    prefill: bool = False
+    """A prompt may end in the start of its answer."""
 
 
 class Templates:
@@ -133,7 +135,12 @@ class Templates:
             messages = [{"role": "system", "content": system}, *(messages[1:] if has_own else messages)]
         elif isinstance(prompt, list) and has_prompt and not (self._turns or self._has_system):
             messages = _with_own_system(messages, values)
-        if has_prompt:
+        if self._templating.prefill and messages and messages[-1]["role"] == "assistant":
+            *messages, last = messages
+            _check(messages, place)
+            require_tokenizable([last], place)
+            messages += [last | {"prefix": True}] if last["content"] else []
+        elif has_prompt:
             _check(messages, place)
         hidden = self._hidden(values)
         identity = json.dumps([messages, hidden], sort_keys=True, default=str) if hidden else None
@@ -183,7 +190,8 @@ def _check(messages: list[Message], place: str) -> None:
         raise InputError("The prompt is empty. Fill it in or remove the row.", place)
     if messages[-1]["role"] == "assistant":
         cause = "The messages end with an assistant turn, so there is nothing to answer."
-        raise InputError(f"{cause} Move that turn to a column of its own, such as answer.", place)
+        fix = "Move that turn to a column of its own, such as answer. To have it continued, set data.prefill: true."
+        raise InputError(f"{cause} {fix}", place)
     require_tokenizable(messages, place)
 
 

@@ -1,4 +1,4 @@
-"""`use: file.py:Class`: the user's own environment, which may speak loosely and may be synchronous."""
+"""The user's own environment, which may speak loosely and may be synchronous; and loading it, or an agent."""
 
 import inspect
 import math
@@ -9,28 +9,46 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
-from pawl.config.envs import ClassEnv
+from pawl.config.envs import CustomEnv
 from pawl.data.records import as_prompt
 from pawl.errors import InputError, RunError, did_you_mean
 from pawl.text import as_text
 from pawl.threads import DaemonThread
 from pawl.types import Env, EnvFailure, Message, Row, Step
-from pawl.usercode import load_object, place_of, summary
+from pawl.usercode import layers, load_object, place_of, summary
 
 _STEP_KEYS = ("messages", "reward", "done")
 
 
-def load_class(settings: ClassEnv) -> Callable[[], Any]:
+def is_agent(settings: CustomEnv) -> bool:
+    return any(map(inspect.iscoroutinefunction, layers(load_object(settings.use))))
+
+
+def load_agent(settings: CustomEnv) -> Callable[..., Any]:
+    """What takes a client and a row."""
+    function = load_object(settings.use)
+    try:
+        parameters = list(inspect.signature(partial(function, None, None)).parameters.values())
+    except ValueError:
+        raise InputError("An agent takes a client and a row: async def rollout(client, row).", settings.use) from None
+    _check_options(settings.use.rpartition(":")[2], inspect.Signature(parameters), settings.options)
+    return lambda client, row: function(client, row, **deepcopy(settings.options))
+
+
+def load_class(settings: CustomEnv) -> Callable[[], Any]:
     """What makes an instance."""
     kind = load_object(settings.use)
     if not (isinstance(kind, type) and all(callable(getattr(kind, name, None)) for name in ("reset", "step"))):
-        raise InputError("An environment is a class with the methods reset(row) and step(message).", settings.use)
-    _check_options(kind, settings.options)
+        raise InputError(
+            "An environment is a class with the methods reset(row) and step(message). "
+            "An agent is `async def rollout(client, row)`, which can run blocking code through asyncio.to_thread.",
+            settings.use,
+        )
+    _check_options(kind.__name__, inspect.signature(kind), settings.options)
     return lambda: kind(**deepcopy(settings.options))
 
 
-def _check_options(kind: type, options: Mapping[str, Any]) -> None:
-    signature = inspect.signature(kind)
+def _check_options(owner: str, signature: inspect.Signature, options: Mapping[str, Any]) -> None:
     for name, value in options.items():  # before a missing one is blamed, which a misspelling also causes
         try:
             signature.bind_partial(**{name: value})
@@ -39,11 +57,11 @@ def _check_options(kind: type, options: Mapping[str, Any]) -> None:
                 p.name for p in signature.parameters.values() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
             ]
             fix = did_you_mean(name, names) or f" It takes {', '.join(names) or 'none'}."
-            raise InputError(f'{kind.__name__} has no option "{name}".{fix}', "env.options") from None
+            raise InputError(f'{owner} has no option "{name}".{fix}', "env.options") from None
     try:
         signature.bind(**options)
     except TypeError as error:
-        raise InputError(f"{kind.__name__} cannot be made from these: {error}.", "env.options") from None
+        raise InputError(f"{owner} cannot be made from these: {error}.", "env.options") from None
 
 
 class UserEnv(Env):

@@ -1,15 +1,15 @@
 """`env.use`: the environments of a job, and the rows that go with them. A new kind is one more case here."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from pawl.config.envs import ClassEnv, DialogueEnv, ServerEnv, SingleEnv, ToolsEnv
+from pawl.config.envs import CustomEnv, DialogueEnv, ServerEnv, SingleEnv, ToolsEnv
 from pawl.config.schema import Config, DataConfig
 from pawl.data.prompts import Templating
 from pawl.data.splits import Splits, Watch, is_watched, load_splits
-from pawl.envs.custom import UserEnv, load_class
+from pawl.envs.custom import UserEnv, is_agent, load_agent, load_class
 from pawl.envs.dialogue import Dialogue, UserSimulator
 from pawl.envs.remote.probe import open_remote, task_templates
 from pawl.envs.single import RowEnvBuilder, Single
@@ -17,6 +17,8 @@ from pawl.envs.tools import Toolbox, ToolUse
 from pawl.errors import InputError
 from pawl.threads import EventLoop
 from pawl.types import EnvGroupBuilder, OpenChat
+
+OpenAgent = Callable[[Callable[..., Any]], EnvGroupBuilder]
 
 
 @dataclass(frozen=True)
@@ -29,16 +31,18 @@ class Sources:
 
 
 def load_envs(
-    config: Config, sources: Sources, open_chat: OpenChat, loop: EventLoop, exact: bool
+    config: Config, sources: Sources, open_chat: OpenChat, open_agent: OpenAgent, loop: EventLoop, exact: bool
 ) -> tuple[EnvGroupBuilder, Splits]:
     """`exact` is for a stored run whose splits told rows apart by their punctuation."""
     env = config.env
+    if config.data.prefill and not isinstance(env, SingleEnv | ToolsEnv):
+        raise InputError("A prefill goes with env.use: single or tools.", "data.prefill")
     # A stored run with exact splits also withheld `data.watch_size` rows that nothing watched.
     every = config.run.eval_steps
     watch: Watch = "auto" if every == "auto" else every > 0 or (exact and bool(config.data.watch_size))
 
     def load(**changes: Any) -> Splits:
-        templating = Templating(config.constants, **changes)
+        templating = Templating(config.constants, prefill=config.data.prefill, **changes)
         return load_splits(config.data, watch=watch, templating=templating, exact=exact, **vars(sources))
 
     match env:
@@ -54,7 +58,11 @@ def load_envs(
             toolbox = Toolbox(env)
             splits = load(tools=[tool.offer for tool in toolbox.tools.values()])
             return RowEnvBuilder(lambda *_: ToolUse(toolbox)), splits
-        case ClassEnv():
+        case CustomEnv() if is_agent(env):
+            if not config.sft and (config.data.prompt or config.data.system):
+                raise InputError("An agent writes its own prompts. Remove data.prompt and data.system.")
+            return open_agent(load_agent(env)), load(needs_prompt=False, also_posed_by=None)
+        case CustomEnv():
             make = load_class(env)
             return RowEnvBuilder(lambda seed, _: UserEnv(make, seed)), load(needs_prompt=False, also_posed_by=None)
         case ServerEnv():

@@ -25,7 +25,7 @@ from pawl.usercode import load_object, place_of, summary
 log = logging.getLogger(__name__)
 
 
-_OPENING = re.compile(r"<tool_call>|<\|(?:tool_call|tool_call_start|python_tag)\|>|\[TOOL_CALLS\]")
+CALL_OPENING = re.compile(r"<tool_call>|<\|(?:tool_call|tool_call_start|python_tag)\|>|\[TOOL_CALLS\]")
 _CLOSING = re.compile(r"</tool_call>|<\|(?:/tool_call|tool_call_end)\|>")
 _CALL_OR_REASONING = re.compile(
     r"(?P<call><tool_call>.*?(?:</tool_call>|\Z))|<((?:\w+:)?(?:think|thinking|thought|reasoning))>.*?(?:</\2>|\Z)",
@@ -60,7 +60,7 @@ class BadCall:
 def read_calls(message: str, names: Collection[str]) -> list[ToolCall | BadCall]:
     """Empty if the message is an answer. Without a tag such as `<tool_call>`, only a call of one of `names` counts."""
     text = _CALL_OR_REASONING.sub(lambda found: found["call"] or "", spoken(message))
-    if blocks := _OPENING.split(text)[1:]:
+    if blocks := CALL_OPENING.split(text)[1:]:
         return [call for block in blocks for call in _tagged(_CLOSING.split(block, 1)[0].strip(), names)]
     calls = _bare(_FENCE.sub("", text).strip())
     return list(calls) if any(call.name in names for call in calls) else []

@@ -4,11 +4,12 @@ import asyncio
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
 from typing import Any
 
+from pawl.config.envs import CustomEnv
 from pawl.config.rewards import Range, RewardConfig
 from pawl.config.schema import Config
 from pawl.data.keys import alike, likenesses
@@ -62,6 +63,8 @@ class EvalResult:
     """One model's answers, by the key of their row."""
     scores: Mapping[Metric, Sequence[float | None]]
     """For each distinct prompt."""
+    floors: Mapping[Metric, float] = field(default_factory=dict)
+    """What a forfeited episode counts as in those, for a metric with no range. Default: 0."""
 
 
 async def evaluate(
@@ -88,7 +91,27 @@ async def evaluate(
             before, after = await _rank(metric, results[0], results[-1], eval_set.context)
             results[0] = replace(results[0], scores={**results[0].scores, metric: before})
             results[-1] = replace(results[-1], scores={**results[-1].scores, metric: after})
+    for metric in alone:
+        if metric.range is None:
+            results = _with_forfeits_lowest(results, metric)
     return results
+
+
+def _with_forfeits_lowest(results: Sequence[EvalResult], metric: Metric) -> list[EvalResult]:
+    """Where scores go below 0, a model must not gain by failing. So it gets the lowest that any of them earned."""
+
+    def forfeited(result: EvalResult) -> list[float]:
+        episodes = ([e for row in forms for e in result.groups[row.key].episodes] for forms in metric.prompts)
+        return [fmean(episode.is_forfeited for episode in own) for own in episodes]
+
+    pairs = [list(zip(result.scores[metric], forfeited(result), strict=True)) for result in results]
+    floor = min([0.0, *(score or 0.0 for own in pairs for score, share in own if not share)])
+    lowered = []
+    for result, own in zip(results, pairs, strict=True):
+        change = floor - result.floors.get(metric, 0.0)
+        scores = [None if score is None else score + share * change for score, share in own]
+        lowered.append(EvalResult(result.groups, {**result.scores, metric: scores}, {**result.floors, metric: floor}))
+    return lowered
 
 
 async def _answer(
@@ -102,8 +125,9 @@ async def _answer(
     keys = {metric: {row.key for row in metric.rows} for metric in metrics}
     groups: list[dict[str, Group]] = [{} for _ in actors]
     scores: dict[tuple[int, Metric, str], float | None] = {}
-    # Conversations hold their cache until they end, so they must not all be begun at once.
-    at_once = len(rows) if actors[0].limits.max_turns == 1 else math.ceil(_OPEN_EPISODES / actors[0].group_size)
+    # Conversations hold their cache until they end, and the user's code may hold more, so not all begin at once.
+    is_brief = actors[0].limits.max_turns == 1 and not isinstance(actors[0].limits, CustomEnv)
+    at_once = len(rows) if is_brief else math.ceil(_OPEN_EPISODES / actors[0].group_size)
     places = asyncio.Semaphore(at_once)
 
     async def score(index: int, metric: Metric, key: str) -> None:
@@ -176,7 +200,7 @@ class EvalSet:
         self.deciding = training if reward_decides else self.metrics[0]
         # A reward that changes over the run scores every model as it would at the end.
         epochs = config.train.num_train_epochs
-        self.context = RewardContext(TrainerState(steps, steps, epochs, epochs), both_orders=True)
+        self.context = RewardContext(TrainerState(steps, steps, epochs, epochs), both_orders=True, is_held_out=True)
         types = types_of([forms[0] for forms in self.deciding.prompts], config) if has_types else None
         self._types = types.names if types else None
         self._type_slack = _LABEL_SLACK if types and types.are_labels else 0.0

@@ -3,12 +3,13 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pawl.envs.tools import read_calls
 from pawl.errors import InputError
-from pawl.text import CHANNEL_TAG, HARMONY_TOKENS, REASONING_TAG
+from pawl.model.grammar import CallForm
+from pawl.text import CHANNEL_TAG, HARMONY_TOKENS, REASONING_TAG, as_text, spoken
 from pawl.types import Message, Tokens, Tools
 
 _CALL_TAG = re.compile(r"<\|?/?(tool_call(_start|_end)?|python_tag|arg_key|arg_value)\|?>|\[(TOOL_CALLS|ARGS)\]")
@@ -119,6 +120,10 @@ class ToolSupport:
     shows_results: bool = False
     """It takes a `tool` message after a call that is text, as a sampled call is."""
     takes_system: bool = True
+    writes_calls: bool = False
+    """It writes out a message's `tool_calls`."""
+    call_form: CallForm = field(default_factory=CallForm)
+    """For a call that a grammar enforces: the template's own, if its arguments are JSON."""
 
     @classmethod
     def of(cls, render: Callable[[Sequence[Message], Tools, bool], str]) -> "ToolSupport":
@@ -130,25 +135,32 @@ class ToolSupport:
             except InputError:
                 return ""
 
-        plain = cls(takes_system=bool(tried({"role": "system", "content": "A rule"}, _QUESTION)))
         prompt = tried(_QUESTION)
+        whole = tried(_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}, asking=False)
+        takes_system = bool(tried({"role": "system", "content": "A rule"}, _QUESTION))
+        plain = cls(takes_system=takes_system, writes_calls="pear" in whole)
         if "the_tool" not in prompt:
             return plain
-        whole = tried(_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}, asking=False)
         call = whole.removeprefix(prompt).rpartition(_QUESTION["content"])[2]
         called = [getattr(found, "name", None) for found in read_calls(call, ["the_tool"])]
         if "pear" in call and called != ["the_tool"]:
             return plain
         exchange = [{"role": "assistant", "content": "A call"}, {"role": "tool", "name": "the_tool", "content": "plum"}]
-        return cls(offers=True, shows_results=tried(_QUESTION, *exchange, *exchange).count("plum") == 2)
+        shows_results = tried(_QUESTION, *exchange, *exchange).count("plum") == 2
+        parts = re.fullmatch(r'(.*)the_tool(.*)\{"word": ?"pear"\}(.*)', spoken(call), re.DOTALL)
+        is_usable = whole.startswith(prompt) and str(_CALL["id"]) not in call
+        form = CallForm(*parts.groups()) if parts and is_usable else CallForm()
+        return cls(offers=True, shows_results=shows_results, writes_calls=plain.writes_calls, call_form=form)
 
     def fitted(self, messages: Sequence[Message], tools: Tools) -> tuple[Sequence[Message], Tools]:
         """The messages and the tools to hand to the template."""
-        if self.offers and any(message.get("tool_calls") for message in messages):
-            return messages, tools  # written out by the user, as the template wants them
+        is_own = self.offers or not tools
+        if is_own and self.writes_calls and any(message.get("tool_calls") for message in messages):
+            return messages, tools
+        messages = [_with_calls_as_text(message) for message in messages]
         if not self.shows_results:
             messages = _with_results_from_the_user(messages)
-        return (messages, tools) if self.offers else (self._with_offer(messages, tools), ())
+        return (messages, tools) if is_own else (self._with_offer(messages, tools), ())
 
     def _with_offer(self, messages: Sequence[Message], tools: Tools) -> list[Message]:
         offer = _OFFER.format(functions="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools))
@@ -158,6 +170,17 @@ class ToolSupport:
         if self.takes_system:
             return [{"role": "system", "content": offer}, *messages]
         return [first | {"content": f"{offer}\n\n{first['content']}"}, *rest]
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    functions, form = [call.get("function", call) for call in message.get("tool_calls") or ()], CallForm()
+    if not functions:
+        return message
+    calls = [
+        f"{form.before}{one.get('name')}{form.between}{as_text(one.get('arguments', {}))}{form.after}"
+        for one in functions
+    ]
+    return {"role": message["role"], "content": "\n".join(filter(None, [message["content"], *calls]))}
 
 
 def _with_results_from_the_user(messages: Sequence[Message]) -> list[Message]:

@@ -1,15 +1,20 @@
 """From hidden states to log-probabilities, without ever holding all the logits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pawl.model.kernels.operands import Scoring
 from pawl.model.kernels.plain import Kernels, score, slope
 from pawl.model.linear import Dense
+from pawl.types import Turn
+
+Masks = Sequence[bytes | None]
+"""For each term, the tokens that a grammar allowed, as a `Turn` has them. None where there was no grammar."""
 
 
 def chunk_logits(on_cpu: bool) -> int:
@@ -34,12 +39,24 @@ class Head:
         """[positions, width] to [positions, vocabulary] in float32, as the model's own forward gives them."""
         return score(self.linear.forward(hidden).float(), self.scoring)
 
-    def logprobs(self, hidden: Tensor, positions: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    def logprobs(
+        self, hidden: Tensor, positions: Tensor, targets: Tensor, temperature: float, masks: Masks = ()
+    ) -> Tensor:
         """For each term, the log-probability of its target at its position. Terms may share a position.
 
         The weight is frozen, so each term's gradient is one vector, known as soon as its logits are. Only that is
         kept: the backward pass neither stores the logits nor computes them again.
         """
+        held = [term for term, mask in enumerate(masks) if mask]
+        if not held:
+            return self._of_all_tokens(hidden, positions, targets, temperature)
+        free = [term for term, mask in enumerate(masks) if not mask]
+        parts = [self._of_allowed_tokens(hidden[positions[held]], targets[held], temperature, [*filter(None, masks)])]
+        if free:
+            parts.append(self._of_all_tokens(hidden, positions[free], targets[free], temperature))
+        return torch.cat(parts)[torch.tensor(held + free, device=hidden.device).argsort()]
+
+    def _of_all_tokens(self, hidden: Tensor, positions: Tensor, targets: Tensor, temperature: float) -> Tensor:
         distinct, owners, counts = positions.unique(return_inverse=True, return_counts=True)
         logprobs = torch.empty(len(targets), device=hidden.device)
         is_trained = hidden.requires_grad and torch.is_grad_enabled()
@@ -66,11 +83,38 @@ class Head:
             return logprobs
         return _KnownGradient.apply(hidden.index_select(0, positions), logprobs, gradients)
 
+    def _of_allowed_tokens(self, states: Tensor, targets: Tensor, temperature: float, masks: Masks) -> Tensor:
+        """A token that the grammar forced has a probability of 1, and so no gradient."""
+        is_trained = states.requires_grad and torch.is_grad_enabled()
+        logprobs, gradients = [], []
+        with torch.no_grad():
+            for terms in self._chunks(torch.arange(len(targets), device=states.device), copies=4):
+                scores, tokens = self.logits(states[terms]), targets[terms, None]
+                every = keep_allowed(scores / temperature, [masks[term] for term in terms.tolist()]).log_softmax(dim=-1)
+                logprobs.append(every.gather(1, tokens)[:, 0])
+                if is_trained:
+                    outer = every.exp_().neg_().scatter_(1, tokens, -logprobs[-1].expm1()[:, None])
+                    if self.scoring.softcap:
+                        outer *= slope(scores, self.scoring)
+                    inner = self.linear.backward(outer.to(states.dtype)).float()
+                    gradients.append(inner * (self.scoring.scale / temperature))
+        if not is_trained:
+            return torch.cat(logprobs)
+        return _KnownGradient.apply(states, torch.cat(logprobs), torch.cat(gradients))
+
     @torch.no_grad()
-    def measure(self, hidden: Tensor, positions: Tensor, of_logits: Callable[[Tensor], Tensor]) -> Tensor:
+    def measure(
+        self, hidden: Tensor, positions: Tensor, of_logits: Callable[[Tensor], Tensor], masks: Masks = ()
+    ) -> Tensor:
         """One number for each term, from the logits at its position."""
-        distinct, owners = positions.unique(return_inverse=True)
-        return torch.cat([of_logits(self.logits(hidden[chunk])) for chunk in self._chunks(distinct, 4)])[owners]
+        if not any(masks):
+            distinct, owners = positions.unique(return_inverse=True)
+            return torch.cat([of_logits(self.logits(hidden[chunk])) for chunk in self._chunks(distinct, 4)])[owners]
+        values = []
+        for terms in self._chunks(torch.arange(len(positions), device=positions.device), 4):
+            logits = self.logits(hidden[positions[terms]])
+            values.append(of_logits(keep_allowed(logits, [masks[term] for term in terms.tolist()])))
+        return torch.cat(values)
 
     def _chunks(self, positions: Tensor, copies: int = 1) -> tuple[Tensor, ...]:
         most = max(1, chunk_logits(positions.is_cpu) // copies // len(self.linear.weight))
@@ -91,6 +135,22 @@ class _KnownGradient(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, outer: Tensor) -> tuple[Tensor, None, None]:
         return outer[:, None] * context.saved_tensors[0], None, None
+
+
+def keep_allowed(logits: Tensor, masks: Masks) -> Tensor:
+    """In place, with a mask for each row. Masks cross to the device packed."""
+    size = -(-logits.shape[1] // 8)
+    packed = np.stack([np.frombuffer(mask, np.uint8, size) if mask else np.full(size, 255, np.uint8) for mask in masks])
+    bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
+    is_barred = (torch.from_numpy(packed).to(logits.device)[:, :, None] & bits) == 0
+    return logits.masked_fill_(is_barred.flatten(1)[:, : logits.shape[1]], -torch.inf)
+
+
+def masks_of(turns: Sequence[Turn]) -> Masks:
+    """Empty if none of them had a grammar."""
+    if not any(turn.allowed for turn in turns):
+        return ()
+    return [mask for turn in turns for mask in turn.allowed or [None] * len(turn.sampled_ids)]
 
 
 def keep_likeliest(probabilities: Tensor, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0) -> Tensor:

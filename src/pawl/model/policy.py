@@ -22,7 +22,7 @@ from pawl.model.kernels.operands import PackedBatch
 from pawl.model.kernels.plain import Kernels
 from pawl.model.linear import Factors, Joined, PlainProjection, Projection, applying
 from pawl.model.loading import context_length
-from pawl.model.logprobs import Head
+from pawl.model.logprobs import Head, masks_of
 from pawl.model.lora import Adapter, copy_adapter, linear_layers
 from pawl.model.memory import MemoryEstimate
 from pawl.model.trie import Indices, covering_rows
@@ -93,7 +93,7 @@ class Policy:
 
     def logprobs(self, turns: Sequence[Turn], temperature: float) -> Tensor:
         """The log-probability of every sampled token, turn after turn, from one forward pass."""
-        return self.head.logprobs(*self.states(turns), temperature)
+        return self.head.logprobs(*self.states(turns), temperature, masks_of(turns))
 
     def states(self, turns: Sequence[Turn]) -> tuple[Tensor, Tensor, Tensor]:
         """Final hidden states; for every sampled token, which of them predicts it; and those tokens."""

@@ -2,8 +2,9 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from datetime import datetime
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -15,9 +16,10 @@ from pawl.config.schema import ModelConfig
 from pawl.errors import InputError
 from pawl.files import read_text
 from pawl.model.chat_template import Markup, ToolSupport
+from pawl.model.grammar import Grammars, Schema
 from pawl.model.trie import shared_length
 from pawl.text import CHANNEL_TAG, REASONING_OPENING, reasoning_closing, spoken
-from pawl.types import Message, Tokens, Tools, Turn
+from pawl.types import Message, Tokens, Tools, Turn, prefill_of
 
 _PREFILL_TOKENS = 96
 
@@ -39,13 +41,19 @@ class Renderer:
         self.tokenizer, self._markup = tokenizer, Markup(tokenizer, embeddings)
         self.has_template = bool(tokenizer.chat_template) and not self._raw
         self._template_options = settings.chat_template_kwargs
+        self._grammars: Grammars | None = None
         self.stop_ids = frozenset(i for i in (*eos_ids, tokenizer.eos_token_id, self._end_of_turn()) if i is not None)
         """Every token that ends a turn."""
         self._unspoken = self.stop_ids | set(self._markup.framing(self._sample_conversation()).values())
 
     def text(self, messages: Sequence[Message], tools: Tools = ()) -> str:
-        """The prompt that asks for the next assistant turn."""
-        if tools:
+        """The prompt that asks for the next assistant turn, or for the rest of one that is marked as a prefill."""
+        if prefill := prefill_of(messages):
+            asking, opening = self.text(messages[:-1], tools), REASONING_OPENING.match(prefill)
+            if opening and asking.rstrip().endswith(opening[0]):  # the template opens the reasoning too
+                asking = asking.rstrip().removesuffix(opening[0])
+            return asking + prefill
+        if tools or any(message.get("tool_calls") for message in messages):
             messages, tools = self._tool_support.fitted(messages, tools)
         if self.has_template:
             return self._apply_template(messages, tools)
@@ -95,6 +103,39 @@ class Renderer:
     def answer(self, prompt_ids: Tokens, sampled_ids: Tokens) -> str:
         """The whole assistant turn: with the start of its reasoning, if the prompt wrote that for the model."""
         return self._opened_reasoning(prompt_ids) + self.decode(sampled_ids)
+
+    def continuation(self, prompt_ids: Tokens, sampled_ids: Sequence[int]) -> str:
+        """What was sampled, with any space that it begins with, which some tokenizers drop from a text's start."""
+        lead, whole = self.decode(prompt_ids[-4:]), self.decode([*prompt_ids[-4:], *sampled_ids])
+        return whole.removeprefix(lead) if whole.startswith(lead) else self.decode(sampled_ids)
+
+    def begun(self, messages: Sequence[Message], tools: Tools = ()) -> str:
+        """The start of the assistant's turn, for `messages` that end in a prefill."""
+        prefill = prefill_of(messages)
+        opened = "" if REASONING_OPENING.match(prefill) else self._opened_reasoning(self.encode(messages[:-1], tools))
+        return opened + prefill
+
+    def with_variables(self, variables: Mapping[str, Any]) -> "Renderer":
+        """The same, with these for the chat template too."""
+        other = copy(self)
+        other._template_options = {**self._template_options, **variables}
+        return other
+
+    def grammars(self) -> Grammars:
+        """Made when first needed, as that takes about a second."""
+        self._grammars = self._grammars or Grammars(self.tokenizer, self._embeddings or 0, self.stop_ids)
+        return self._grammars
+
+    def grammar(
+        self, prompt_ids: Tokens, schema: Schema | None, functions: Mapping[str, Schema], is_parallel: bool
+    ) -> str:
+        """For an answer that fits `schema` or calls `functions`. A model that reasons first still may."""
+        reasoning = None
+        if opening := REASONING_OPENING.match(self._opened_reasoning(prompt_ids)):
+            reasoning = opening[0], True
+        elif "<think>" in str(self.tokenizer.chat_template) and "</think>" not in self.decode(prompt_ids[-12:]):
+            reasoning = "<think>", False
+        return self.grammars().of_answer(schema, functions, self._tool_support.call_form, is_parallel, reasoning)
 
     def _opened_reasoning(self, prompt_ids: Tokens) -> str:
         """A tag opens a block if it ends the prompt or begins the assistant's turn. Elsewhere it is only spoken of."""
@@ -245,6 +286,11 @@ class SftTokenizer:
             if reply["role"] == "assistant":
                 renderer = self._renderer
                 prompt = renderer.continued(last, messages, tools) if last else renderer.encode(messages, tools)
+                if prefill := prefill_of(messages):  # a demonstration may repeat it, or go on from it
+                    rest = reply["content"].removeprefix(prefill)
+                    yield Turn(prompt, renderer.encode_content(rest) + self._end, (), 0, "eos")
+                    messages[-1] = reply | {"content": prefill + rest}
+                    continue
                 answer = self._as_templated(messages, reply, tools) or self._as_written(prompt, reply["content"])
                 last = Turn(prompt, answer, (), 0, "eos")
                 yield last

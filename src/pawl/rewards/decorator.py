@@ -5,6 +5,8 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any, NamedTuple, TypeVar, overload
 
+from pawl.usercode import layers
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -33,13 +35,6 @@ def reward(function: Any = None, /, *, name: str | None = None, range: tuple[flo
     marked: Any = function if isinstance(function, FunctionType) else functools.partial(function)
     marked.pawl_reward = Mark(name, range and (float(range[0]), float(range[1])))
     return marked
-
-
-def layers(function: Any) -> list[Any]:
-    """Where a callable's name, mark or `async` may be: on itself, under its partials, or on its `__call__`."""
-    if isinstance(function, functools.partial):
-        return [function, *layers(function.func)]
-    return [function, type(function).__call__]
 
 
 def mark_of(function: Callable[..., Any]) -> Mark | None:

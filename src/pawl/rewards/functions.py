@@ -3,17 +3,15 @@
 Every argument is a copy, so that a function which changes one corrupts neither a record nor another answer's score.
 """
 
-import functools
 import inspect
 import logging
 import math
 import os
 import reprlib
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -22,12 +20,11 @@ from pydantic import TypeAdapter, ValidationError
 from pawl.config.rewards import BUILT_INS, FunctionReward, Range, RewardConfig, RewardSettings
 from pawl.data.records import column_value, find_column, has_column
 from pawl.errors import InputError, RunError, WarnOnce, did_you_mean
-from pawl.rewards.decorator import layers
 from pawl.rewards.runner import Call, Failed, Function, Log, Malformed, Returned, Runner
-from pawl.text import abridged
+from pawl.text import abridged, json_object
 from pawl.threads import all_of
 from pawl.types import Episode, Group, RewardContext, Row, Scores, TrainerState
-from pawl.usercode import FILE_MODULE_PREFIX, load_object
+from pawl.usercode import name_for_a_config
 
 log = logging.getLogger(__name__)
 
@@ -161,9 +158,10 @@ class GroupFunction(CallableReward):
     def call(self, row: Row, episodes: Sequence[Episode], state: TrainerState) -> Call:
         # A column that this row lacks is passed only to a function that cannot be called without it, as TRL's None.
         columns = {**dict.fromkeys(self.parameters.required), **self.parameters.columns_of(row)}
+        apart = list(map(_with_prefill_in_the_prompt, episodes))
         lists = {column: [value] * len(episodes) for column, value in columns.items()} | {
-            "prompts": [e.opening[-1]["content"] if row.is_text else list(e.opening) for e in episodes],
-            "completions": [e.answer if row.is_text else list(e.replies) for e in episodes],
+            "prompts": [e.opening[-1]["content"] if row.is_text else list(e.opening) for e in apart],
+            "completions": [e.answer if row.is_text else list(e.replies) for e in apart],
         }
         if "messages" in self.parameters.named and not find_column(row.values, "messages"):
             lists["messages"] = [list(episode.messages) for episode in episodes]
@@ -209,6 +207,55 @@ class AnswerFunction(CallableReward):
         return Call(deepcopy(columns | own))
 
 
+_VERL_COLUMNS = {
+    "ground_truth": ("reward_model.ground_truth", "ground_truth", "answer"),
+    "data_source": ("data_source",),
+    "extra_info": ("extra_info",),
+}
+
+
+class VerlFunction(CallableReward):
+    """verl's form: `compute_score(data_source, solution_str, ground_truth, extra_info)` gives a score or a dict."""
+
+    def __init__(self, name: str, spec: RewardSettings, function: Function, runner: Runner) -> None:
+        super().__init__(name, spec, None, runner)
+        self.parameters = parameters_of(function, name)
+
+    def check(self, rows: Sequence[Row]) -> None:
+        others = [name for name in self.parameters.required if name not in (*_VERL_COLUMNS, "solution_str")]
+        for row in rows:
+            if "ground_truth" in self.parameters.required and self._column(row, "ground_truth") is None:
+                require_column(row, "reward_model.ground_truth", self.name, " ground_truth or answer would do too.")
+            for column in others:
+                require_column(row, column, self.name)
+
+    def call(self, row: Row, episodes: Sequence[Episode], state: TrainerState) -> Call:
+        (episode,) = map(_with_prefill_in_the_prompt, episodes)
+        columns = self.parameters.columns_of(row)
+        arguments = {name: columns[name] for name in self.parameters.named if name in columns}
+        arguments |= {name: self._column(row, name) for name in _VERL_COLUMNS} | {"solution_str": episode.answer}
+        info = arguments["extra_info"]
+        arguments["extra_info"] = (json_object(info) or info) if isinstance(info, str) else info or {}
+        accepted = {name: value for name, value in arguments.items() if self.parameters.accepts(name)}
+        return Call(deepcopy(accepted), takes_mapping=True)
+
+    @staticmethod
+    def _column(row: Row, argument: str) -> Any:
+        values = (column_value(row.values, column) for column in _VERL_COLUMNS[argument])
+        return next((value for value in values if value is not None), None)
+
+
+def _with_prefill_in_the_prompt(episode: Episode) -> Episode:
+    """As TRL and verl have it: a function that was written for them may put the prefill back itself."""
+    if not (episode.prefill and episode.replies):
+        return episode
+    first, *later = episode.replies
+    replies = (first | {"content": first["content"].split(episode.prefill, 1)[-1]}, *later)
+    return replace(
+        episode, opening=(*episode.opening, {"role": "assistant", "content": episode.prefill}), replies=replies
+    )
+
+
 def _refuse_collisions(rows: Sequence[Row], reserved: Collection[str], reward: str) -> None:
     for row in rows:
         for name in reserved:
@@ -246,9 +293,6 @@ def check_references(rows: Sequence[Row], column: str, reward: str, parse: Calla
             ) from None
 
 
-_IN_MEMORY = "<object"
-
-
 def describe(
     rewards: Sequence[Function | Mapping[str, Any] | str], setting: str = "rewards"
 ) -> tuple[list[RewardConfig], dict[str, Function]]:
@@ -259,7 +303,7 @@ def describe(
         entry: dict[str, Any] = dict(reward) if isinstance(reward, Mapping) else {"use": reward}
         use = entry.get("use")
         if callable(use):
-            entry["use"] = _import_path(use) or f"{_IN_MEMORY} {index}>:{_name(use)}"
+            entry["use"] = name_for_a_config(use, index)
             functions[entry["use"]] = use
         for key in ("use", "to_reward"):
             code = entry.get(key)
@@ -272,35 +316,6 @@ def describe(
                 entry[key] = str(Path(path).resolve())
         specs.append(_validate(entry, f"{setting}.{index}"))
     return specs, functions
-
-
-def find_function(use: str, functions: Mapping[str, Function]) -> Function:
-    if use.startswith(_IN_MEMORY) and use not in functions:
-        raise InputError(
-            f'The reward "{use.rpartition(":")[2]}" was passed from Python, and a config cannot hold its code. '
-            "Pass it again in rewards=[...], or put it in a file and set `use: file.py:function`."
-        )
-    function = functions[use] if use in functions else load_object(use)
-    if isinstance(function, type):
-        raise InputError(f"The reward {use} is a class. Give an instance of it.")
-    if not callable(function):
-        raise InputError(f"The reward {use} is a {type(function).__name__}, not a function.")
-    return function
-
-
-def _import_path(function: Function) -> str | None:
-    """`package.module:name`, if another process would find the function there."""
-    module, name = getattr(function, "__module__", None) or "__main__", _name(function)
-    if module == "__main__" or module.startswith(FILE_MODULE_PREFIX):
-        return None
-    return f"{module}:{name}" if getattr(sys.modules.get(module), name, None) is function else None
-
-
-def _name(function: Function) -> str:
-    named = next(
-        layer for layer in layers(function) if hasattr(layer, "__name__") or not isinstance(layer, functools.partial)
-    )
-    return getattr(named, "__name__", type(named).__name__).strip("<>")
 
 
 def _validate(entry: dict[str, Any], place: str) -> RewardConfig:

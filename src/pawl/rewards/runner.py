@@ -15,14 +15,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
+from numbers import Real
 from typing import Any
 
 from pawl.config.rewards import RewardSettings, VerifierSettings
 from pawl.errors import RunError
-from pawl.rewards.decorator import layers
 from pawl.threads import on_calling_thread, on_daemon_thread
 from pawl.types import MAX_SCORE
-from pawl.usercode import place_of, summary
+from pawl.usercode import layers, place_of, summary
 
 Function = Callable[..., Any]
 
@@ -51,6 +51,8 @@ class Call:
     size: int | None = None
     """The length of the list to be returned, or None for a single score."""
     log: Log = field(default_factory=Log)
+    takes_mapping: bool = False
+    """The single score may come as `{"score": ...}`, with more to be logged beside it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +101,13 @@ def _failed(error: BaseException) -> Failed:
 
 
 def _read(result: Any, call: Call) -> Outcome:
-    if call.size is None:
+    if call.takes_mapping and isinstance(result, Mapping) and "score" in result:
+        values = [result["score"]]
+        for name in [name for name in result if name != "score"]:
+            call.log.log_extra(name, [result[name]])
+            if isinstance(result[name], Real):
+                call.log.log_metric(name, result[name])
+    elif call.size is None:
         values = [result]
     elif isinstance(result, str | bytes | Mapping) or not isinstance(result, Iterable) or _is_scalar_array(result):
         return Malformed(

@@ -25,13 +25,13 @@ from pawl.data.records import column_value, find_column, has_column
 from pawl.errors import InputError, did_you_mean
 from pawl.rewards.decorator import mark_of
 from pawl.rewards.execution.python_tests import PythonTests
-from pawl.rewards.functions import AnswerFunction, GroupFunction, find_function
+from pawl.rewards.functions import AnswerFunction, GroupFunction, VerlFunction, parameters_of
 from pawl.rewards.judge import Judge
 from pawl.rewards.runner import Function, Runner
 from pawl.rewards.verifiers import Verifier
 from pawl.threads import all_of
 from pawl.types import MAX_SCORE, Episode, Group, OpenChat, Reward, RewardContext, Row, Scores
-from pawl.usercode import load_object
+from pawl.usercode import find_function, load_object
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +70,8 @@ def _build(spec: RewardConfig, resources: RewardResources, taken: set[str]) -> R
         runner = Runner(spec, function, None if spec.use in resources.functions else partial(load_object, spec.use))
         if mark:
             return AnswerFunction(name, spec, function, runner, mark.range)
+        if "solution_str" in parameters_of(function, name).named:
+            return VerlFunction(name, spec, function, runner)
         return GroupFunction(name, spec, function, runner)
     name = spec.name or _unique(spec.use, taken)
     if isinstance(spec, JudgeReward):
@@ -87,7 +89,10 @@ def _unique(name: str, taken: set[str]) -> str:
 
 
 class EnvTotal:
-    """An episode that was paid nothing earns 0. Were it unscored, failing would be better than a low reward."""
+    """An episode that was paid nothing earns 0. Were it unscored, failing would be better than a low reward.
+
+    An agent's None means what a reward function's does.
+    """
 
     range = None
 
@@ -101,8 +106,11 @@ class EnvTotal:
         pass
 
     async def score(self, group: Group, context: RewardContext) -> Scores:
-        totals = [sum(filter(None, episode.turn_rewards), 0.0) for episode in group.episodes]
-        return Scores(totals, [{} for _ in totals])
+        totals = [
+            None if episode.turns and not episode.turn_rewards else sum(filter(None, episode.turn_rewards), 0.0)
+            for episode in group.episodes
+        ]
+        return Scores(totals, [{} for _ in totals], applies=any(total is not None for total in totals))
 
 
 class Scorer:
@@ -136,11 +144,10 @@ class Scorer:
     async def score(self, group: Group, context: RewardContext) -> Group:
         rewards = self.rewards_for(group.row)
         episodes = [replace(episode, rewards={}) for episode in group.episodes]  # they may have been scored before
+        whole = [index for index, episode in enumerate(episodes) if not (episode.has_failed or episode.is_forfeited)]
         logged: dict[str, list[float]] = {}
         for wave in _waves(rewards):
-            unmet = {
-                index: _unmet(episode, rewards) for index, episode in enumerate(episodes) if not episode.has_failed
-            }
+            unmet = {index: _unmet(episodes[index], rewards) for index in whole}
             for index, name in unmet.items():
                 if name and episodes[index].rewards[name] is not None:
                     for reward in wave:
@@ -155,11 +162,25 @@ class Scorer:
                     episodes[index] = _with(episodes[index], reward.name, value, notes, scores.applies)
                 for name, value in scores.metrics:
                     logged.setdefault(name, []).append(value)
+        episodes = [replace(episode, reward=_total(episode, rewards)) for episode in episodes]
+        lowest = self._lowest(rewards, [] if context.is_held_out else episodes)
         return replace(
             group,
-            episodes=tuple(replace(episode, reward=_total(episode, rewards)) for episode in episodes),
+            episodes=tuple(replace(episode, **lowest) if episode.is_forfeited else episode for episode in episodes),
             metrics={**group.metrics, **{name: fmean(values) for name, values in logged.items()}},
         )
+
+    def _lowest(self, rewards: Sequence[Reward], others: Sequence[Episode]) -> dict[str, Any]:
+        """What a forfeited episode earns: as much as the worst of `others`.
+
+        If those tie, that would make failing as good as succeeding. It then earns the bottom of the range, or else 0.
+        """
+        totals = {episode.reward: episode for episode in others if episode.reward is not None}
+        floor = self.range[0] if self.range else 0.0
+        if len(totals) > 1 or (totals and min(totals) <= floor):
+            return {"reward": min(totals), "rewards": totals[min(totals)].rewards}
+        ranges = ((reward, self.ranges[reward.name] or (0.0, 0.0)) for reward in rewards)
+        return {"reward": floor, "rewards": {one.name: bounds[one.spec.weight < 0] for one, bounds in ranges}}
 
     def rewards_for(self, row: Row) -> list[Reward]:
         return [reward for reward in self.rewards if applies(reward.spec.when, row.values)]

@@ -43,6 +43,11 @@ def json_lines(lines: Iterable[Mapping[str, Any]]) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    path = folder / "metrics.jsonl"
+    return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
+
+
 def log_sizes(folder: Path) -> dict[str, int]:
     return {name: path.stat().st_size for name in NAMES if (path := folder / f"{name}.jsonl").exists()}
 

@@ -90,6 +90,7 @@ def note_for(config: Config, base: ModelConfig) -> dict[str, Any]:
         "chat_template_kwargs": base.chat_template_kwargs,
         "prompt": config.data.prompt,
         "system": config.data.system,
+        **({"prefill": True} if config.data.prefill else {}),
         **({"tasks": list(map(_wording, config.env.tasks))} if isinstance(config.env, ServerEnv) else {}),
         "constants": config.constants,
         "sampling": {

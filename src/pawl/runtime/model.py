@@ -145,7 +145,7 @@ def builtin_sampler(
     spec: ModelSpec, policy: Policy, model_thread: ModelThread, serving: bool = False
 ) -> BuiltinSampler:
     limits = spec.limits(policy.estimate)
-    return BuiltinSampler(policy, model_thread, limits, spec.renderer.decode, serving)
+    return BuiltinSampler(policy, model_thread, limits, spec.renderer.decode, serving, spec.renderer.grammars)
 
 
 def on_first_rank(job: Callable[[Workers | None], T]) -> T:

@@ -55,7 +55,7 @@ async def open_vllm(
     folder = AdapterFolder(scratch, spec.meta_model, spec.base)
     # On a CPU, vLLM 0.32 gives a request without an adapter the one in its last slot, if others in its batch have one.
     for_the_base = await model_thread(blank_adapter, spec, 1) if spec.device.type == "cpu" else BASE
-    sampler = VllmSampler(backend, folder, model_thread, spec.dtype, spec.renderer.decode, for_the_base)
+    sampler = VllmSampler(backend, folder, model_thread, spec.dtype, spec.renderer, for_the_base)
     async with aclosing(backend), aclosing(sampler):
         yield sampler
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from pawl.model.grammar import Grammars
 from pawl.model.hardware import free_memory
 from pawl.model.linear import Factors, applying
 from pawl.model.lora import Adapter, copy_adapter
@@ -39,10 +40,12 @@ class BuiltinSampler:
         limits: Limits,
         decode: Callable[[list[int]], str],
         serving: bool = False,
+        grammars: Callable[[], Grammars] | None = None,
     ) -> None:
         """When `serving`, requests trickle in, and there is no trainer to leave the cache's memory to."""
         self._policy, self._model_thread, self._limits, self._serving = policy, model_thread, limits, serving
         self._engine = (Engine if policy.fast else PlainEngine)(policy, limits, decode)
+        self._grammars = grammars
         self._watchers: dict[Sequence, Callable[[], None]] = {}
         self._slots: dict[str, Snapshot] = {}
         self._arrivals: list[Sequence] = []
@@ -52,7 +55,13 @@ class BuiltinSampler:
         self._driver: asyncio.Task[None] | None = None
 
     async def sample(self, request: Request) -> Turn:
-        return await self.run(Sequence(request, self._slots[request.slot]))
+        return await self.run(self.sequence(request, self._slots[request.slot]))
+
+    def sequence(self, request: Request, snapshot: Snapshot) -> Sequence:
+        if not request.params.grammar:
+            return Sequence(request, snapshot)
+        assert self._grammars is not None
+        return Sequence(request, snapshot, self._grammars().matcher(request.params.grammar))
 
     async def run(self, sequence: Sequence, watch: Callable[[], None] | None = None) -> Turn:
         """`watch` is called between steps, which is when `sequence` can be read."""

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pawl.errors import CannotLearn
-from pawl.model.logprobs import keep_likeliest
+from pawl.model.grammar import Matcher
+from pawl.model.logprobs import keep_allowed, keep_likeliest
 from pawl.model.lora import Adapter
 from pawl.types import Request, SamplingParams, StopReason, Turn
 
@@ -29,7 +30,9 @@ class Snapshot:
 
 
 class Sequence:
-    def __init__(self, request: Request, snapshot: Snapshot) -> None:
+    def __init__(self, request: Request, snapshot: Snapshot, matcher: Matcher | None = None) -> None:
+        """`matcher` is for the request's grammar."""
+        self.matcher = matcher
         self.prompt, self.params, self.snapshot = request.prompt_ids, request.params, snapshot
         self._random = random.Random(request.seed)
         self.tokens = array("q", self.prompt)
@@ -54,11 +57,14 @@ class Sequence:
         self.sampled.append(token)
         self.logprobs.append(logprob)
         self.stop_reason = reason_to_stop(self.sampled, self.params, decode)
+        if self.matcher and not self.stop_reason:
+            self.matcher.advance(token)
 
     def turn(self) -> Turn:
         assert self.stop_reason is not None
         sampled, logprobs, top_logprobs = tuple(self.sampled), tuple(self.logprobs), tuple(self.top_logprobs)
-        return Turn(self.prompt, sampled, logprobs, self.snapshot.version, self.stop_reason, top_logprobs)
+        version, allowed = self.snapshot.version, tuple(self.matcher.masks) if self.matcher else ()
+        return Turn(self.prompt, sampled, logprobs, version, self.stop_reason, top_logprobs, allowed=allowed)
 
 
 def reason_to_stop(sampled: list[int], params: SamplingParams, decode: Callable[[list[int]], str]) -> StopReason | None:
@@ -95,18 +101,21 @@ def sample(logits: Tensor, rows: dict[Sequence, int], decode: Callable[[list[int
                 raise CannotLearn("The logits are not finite. Lower train.learning_rate, or set model.dtype: float32.")
             if likeliest:
                 half = len(likeliest) // 2
-                sequence.top_logprobs.append(dict(zip(map(int, likeliest[:half]), likeliest[half:], strict=True)))
+                pairs = zip(likeliest[:half], likeliest[half:], strict=True)
+                sequence.top_logprobs.append({int(other): value for other, value in pairs if value > -math.inf})
             sequence.append(int(token), logprob, decode)
 
 
 def draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     """For sequences with the same settings: a token, its log-probability, then any alternatives, then theirs.
 
-    The log-probabilities are after temperature and before everything else, as the trainer computes them.
+    The log-probabilities are after temperature and any grammar, and before all else, as the trainer computes them.
     """
     params = sequences[0].params
     if params.temperature not in (0, 1):
         logits /= params.temperature
+    if params.grammar:
+        keep_allowed(logits, [sequence.matcher.masks[-1] for sequence in sequences if sequence.matcher])
     logprobs = logits.log_softmax(dim=-1)
     penalty = params.repetition_penalty
     if penalty != 1:

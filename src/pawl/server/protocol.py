@@ -1,24 +1,39 @@
-"""The JSON of requests, replies and refusals. As in vLLM, an unknown field is ignored, and null is the default."""
+"""The JSON of requests and refusals. As in vLLM, an unknown field is ignored, and null is the default."""
 
-import secrets
-import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, field_validator, model_validator
-
-from pawl.types import Tokens
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 
 class Refusal(Exception):
     def __init__(self, message: str, status: int = 400, param: str | None = None) -> None:
         super().__init__(message)
         self.status, self.param = status, param
+        self.code: int | str = status
 
     def to_json(self) -> dict[str, object]:
         kind = {404: "NotFoundError", 500: "InternalServerError"}.get(self.status, "BadRequestError")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.status}}
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+class ContextFull(Refusal):
+    """Agent frameworks know it by OpenAI's code, and may then shorten their history."""
+
+    def __init__(self, size: str, context: int) -> None:
+        super().__init__(
+            f"The prompt is too long: it has {size}, and this model's maximum context length is {context} tokens."
+        )
+        self.code = "context_length_exceeded"
 
 
 MAX_ANSWERS = 128
@@ -26,20 +41,23 @@ MAX_ANSWERS = 128
 
 _Alternatives = Annotated[int, Field(ge=0, le=20)]
 _Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
-_UNSUPPORTED = (
-    *("presence_penalty", "frequency_penalty", "logit_bias", "echo", "suffix", "use_beam_search", "prompt_logprobs"),
-    *("tools", "functions", "response_format", "structured_outputs", "chat_template", "continue_final_message"),
-)
-"""To ignore one of these would give a different answer from the one asked for."""
+_UNSUPPORTED = ("echo", "suffix", "use_beam_search", "prompt_logprobs", "functions", "chat_template")
 
 
 class Body(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
+    unsupported: ClassVar[tuple[str, ...]] = ()
+    """To ignore one of these would give a different answer from the one asked for."""
 
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, fields: Any) -> Any:
-        return {k: v for k, v in fields.items() if v is not None} if isinstance(fields, dict) else fields
+        if not isinstance(fields, dict):
+            return fields
+        for name in cls.unsupported:
+            if fields.get(name) and fields[name] != {"type": "text"}:
+                raise Refusal(f"pawl does not support {name} here.", param=name)
+        return {name: value for name, value in fields.items() if value is not None}
 
 
 class UnloadBody(Body):
@@ -66,6 +84,9 @@ class SamplingBody(Body):
     top_k: int = Field(0, ge=-1)
     min_p: float = Field(0.0, ge=0, le=1)
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[str, float] = Field({})
     stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field([], max_length=16)
     stop_token_ids: _Ids = Field([], max_length=128)
     ignore_eos: bool = False
@@ -75,22 +96,20 @@ class SamplingBody(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
-    @model_validator(mode="before")
-    @classmethod
-    def _supported(cls, fields: Any) -> Any:
-        if isinstance(fields, dict):
-            for name in _UNSUPPORTED:
-                if fields.get(name) and fields[name] != {"type": "text"}:
-                    raise Refusal(f"pawl serve does not support {name}.", param=name)
-        return fields
-
     @field_validator("stop", mode="before")
     @classmethod
     def _one_or_several(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
 
 
+class StructuredOutputs(Body):
+    grammar: str = Field(min_length=1)
+
+
 class CompletionBody(SamplingBody):
+    unsupported = (*_UNSUPPORTED, "tools", "response_format")
+
+    structured_outputs: StructuredOutputs | None = None
     prompt: list[str | _Ids] = Field(min_length=1, max_length=MAX_ANSWERS)
     max_tokens: int = Field(16, ge=1)
     logprobs: _Alternatives | None = None
@@ -101,119 +120,108 @@ class CompletionBody(SamplingBody):
         return prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
 
 
+def joined(content: Any) -> Any:
+    """Content may come in parts."""
+    if not isinstance(content, list):
+        return content
+    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+        raise ValueError("only text is supported")
+    return "\n".join(part["text"] for part in content)
+
+
+Text = Annotated[str, BeforeValidator(joined)]
+
+
+class Function(Body):
+    name: str = Field(pattern=r"^[\w.-]{1,128}$")
+    description: str = ""
+    parameters: dict[str, Any] = Field({"type": "object", "properties": {}})
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class FunctionCall(Body):
+    name: str
+    arguments: str = ""
+
+
+class ToolCall(Body):
+    id: str = ""
+    function: FunctionCall
+
+
+class JsonSchema(Body):
+    value: dict[str, Any] = Field({}, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema = JsonSchema()
+
+
 class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str = ""
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _joined(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise ValueError("only text is supported")
-        return "\n".join(part["text"] for part in content)
+    content: Text = ""
+    reasoning: str = Field("", validation_alias=AliasChoices("reasoning", "reasoning_content"))
+    tool_calls: list[ToolCall] = Field([])
+    tool_call_id: str = ""
 
 
 class ChatBody(SamplingBody):
+    unsupported = (*_UNSUPPORTED, "structured_outputs")
+
     messages: list[ChatMessage] = Field(min_length=1, max_length=2048, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=256, fail_fast=True)
+    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    response_format: ResponseFormat = ResponseFormat()
+    continue_final_message: bool = False
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: _Alternatives = 0
     chat_template_kwargs: dict[str, bool | int | Annotated[str, Field(max_length=1024)]] = Field({}, max_length=16)
 
+    @property
+    def functions(self) -> dict[str, dict[str, Any]]:
+        """Those that the answer may call, with their parameters."""
+        offered = {tool.function.name: tool.function.parameters for tool in self.tools}
+        if isinstance(self.tool_choice, Tool):
+            return {name: offered[name] for name in offered if name == self.tool_choice.function.name}
+        return {} if self.tool_choice == "none" else offered
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def answer_schema(self) -> dict[str, Any] | None:
+        """What an answer that makes no call must fit."""
+        asked = self.response_format
+        if asked.type == "text" or self.must_call:
+            return None
+        return asked.json_schema.value or {"type": "object"}
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.must_call and not self.functions:
+            raise Refusal("tool_choice asks for a function that is not among the tools.", param="tool_choice")
+        if self.continue_final_message and self.messages[-1].role != "assistant":
+            raise Refusal("continue_final_message needs the assistant's message last.", param="messages")
+        if self.continue_final_message and (self.must_call or self.answer_schema):
+            raise Refusal("continue_final_message goes with no response_format or tool_choice.", param="messages")
+        return self
+
 
 Parsed = TypeVar("Parsed", bound=Body)
 
 
-def parse(kind: type[Parsed], content: bytes) -> Parsed:
+def parse(kind: type[Parsed], content: bytes | dict[str, Any]) -> Parsed:
     try:
-        return kind.model_validate_json(content)
+        return kind.model_validate_json(content) if isinstance(content, bytes) else kind.model_validate(content)
     except ValidationError as error:
         problem = error.errors(include_input=False)[0]
-        field = str(problem["loc"][0]) if problem["loc"] else None
-        raise Refusal(f"{field or 'The request'}: {problem['msg']}.", param=field) from None
-
-
-_FLOOR = -9999.0
-"""JSON has no infinity."""
-
-
-@dataclass(frozen=True)
-class Piece:
-    """What an answer has gained since its last piece."""
-
-    index: int
-    prompt: Tokens
-    text: str
-    tokens: list[int]
-    logprobs: list[float]
-    top_logprobs: list[Mapping[int, float]]
-    is_first: bool
-    finish_reason: str | None
-
-
-class Replies:
-    """To one request."""
-
-    def __init__(self, body: ChatBody | CompletionBody, model: str, tokenizer: Any) -> None:
-        self._body, self._tokenizer = body, tokenizer
-        prefix, kind = "cmpl", "text_completion"
-        if isinstance(body, ChatBody):
-            prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
-        self._head = {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time())}
-        self._head["model"] = model
-        self._prompt_tokens = self._completion_tokens = 0
-
-    def of(self, pieces: Sequence[Piece]) -> dict[str, Any]:
-        for piece in pieces:
-            self._prompt_tokens += len(piece.prompt) if piece.is_first and piece.index % self._body.n == 0 else 0
-            self._completion_tokens += len(piece.tokens)
-        return self._head | {"choices": [self._choice(piece) for piece in pieces]}
-
-    def usage(self) -> dict[str, Any]:
-        """Of the pieces so far."""
-        prompt, completion = self._prompt_tokens, self._completion_tokens
-        return {
-            "usage": {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-        }
-
-    def _choice(self, piece: Piece) -> dict[str, Any]:
-        body = self._body
-        choice: dict[str, Any] = {"index": piece.index, "finish_reason": piece.finish_reason}
-        if isinstance(body, ChatBody):
-            message = ({"role": "assistant"} if piece.is_first else {}) | {"content": piece.text}
-            choice["delta" if body.stream else "message"] = message
-            choice["logprobs"] = self._chat_logprobs(piece) if body.logprobs else None
-        else:
-            choice |= {"text": piece.text, "logprobs": None if body.logprobs is None else self._text_logprobs(piece)}
-        if body.return_token_ids:
-            choice |= {"token_ids": piece.tokens, "prompt_token_ids": piece.prompt if piece.is_first else None}
-        return choice
-
-    def _text_logprobs(self, piece: Piece) -> dict[str, Any]:
-        names, logprobs = [*map(self._name, piece.tokens)], [max(logprob, _FLOOR) for logprob in piece.logprobs]
-        top = [
-            {self._name(token): max(value, _FLOOR) for token, value in others.items()} | {name: logprob}
-            for name, logprob, others in zip(names, logprobs, piece.top_logprobs, strict=True)
-        ]
-        return {"tokens": names, "token_logprobs": logprobs, "top_logprobs": top}
-
-    def _chat_logprobs(self, piece: Piece) -> dict[str, Any]:
-        def entry(token: int, logprob: float) -> dict[str, Any]:
-            name = self._name(token)
-            return {
-                "token": name,
-                "logprob": max(logprob, _FLOOR),
-                "bytes": None if "\ufffd" in name else [*name.encode()],
-            }
-
-        positions = zip(piece.tokens, piece.logprobs, piece.top_logprobs, strict=True)
-        content = [
-            entry(token, logprob) | {"top_logprobs": [entry(*other) for other in others.items()]}
-            for token, logprob, others in positions
-        ]
-        return {"content": content}
-
-    def _name(self, token: int) -> str:
-        return f"token_id:{token}" if self._body.return_tokens_as_token_ids else self._tokenizer.decode([token])
+        place = [str(part) for part in problem["loc"] if str(part).isidentifier() or isinstance(part, int)]
+        raise Refusal(f"{'.'.join(place) or 'The request'}: {problem['msg']}.", param=next(iter(place), None)) from None

@@ -30,6 +30,7 @@ from pawl.runs.saved_model import TEMPLATE_FILE, note_for, read_history, write_h
 from pawl.runs.trackers import Trackers
 from pawl.runtime.model import ModelRuntime
 from pawl.runtime.spec import ModelSpec
+from pawl.training.losses import UserLoss
 from pawl.training.packing import Example
 from pawl.training.step import Learner, StepReport
 from pawl.training.step_size import adapted
@@ -132,13 +133,14 @@ class Checkpointer:
         trackers: Trackers,
         start: Adapter,
         point: ResumePoint,
+        loss: UserLoss | None = None,
     ) -> None:
         """`start` is what the run began from, even if it now goes on from a checkpoint."""
         self.config, self.settings, self.total_steps = config, settings, total_steps
         self.runtime, self._folder, self._trackers = runtime, folder, trackers
         checkpoint = point.checkpoint
         adapter = load_adapter(checkpoint, runtime.policy.model) if checkpoint else start
-        self.learner = Learner(runtime.policy, adapter, start, config, settings, runtime.backprop)
+        self.learner = Learner(runtime.policy, adapter, start, config, settings, runtime.backprop, loss)
         if checkpoint and checkpoint != folder.latest_adapter:
             self.learner.optimizer.load(checkpoint / OPTIMIZER_FILE)
         self.best: Adapter | None = None

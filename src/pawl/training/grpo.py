@@ -4,18 +4,21 @@ import asyncio
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 
-from pawl.advantages import scores, with_advantages
+from pawl.advantages import scores, with_advantages, with_own_advantages
 from pawl.data.keys import likenesses
 from pawl.model.lora import Adapter
 from pawl.rewards.scorer import Scorer
 from pawl.rollout import Actor
 from pawl.runs.logs import batch_metrics, rollout_lines
 from pawl.text import excerpt, number
+from pawl.threads import on_calling_thread
 from pawl.training.checkpointer import Checkpointer, StepBatch
 from pawl.training.early_stop import EarlyStopping
+from pawl.training.hooks import Hooks
 from pawl.training.mismatch import probe_sampler
 from pawl.training.packing import Example
 from pawl.training.rollouts import RolloutScheduler, ScoredGroups, staleness
@@ -31,6 +34,7 @@ class Grpo:
         actor: Actor,
         scorer: Scorer,
         watcher: Watcher,
+        hooks: Hooks,
         usage: Callable[[], Mapping[str, int]],
     ) -> None:
         """`usage` gives what the frozen models have been asked so far."""
@@ -39,7 +43,7 @@ class Grpo:
         actor = replace(actor, sampler=self._sampler)
         self._scheduler = RolloutScheduler(rows, actor, scorer, run.config, run.state.next_draw)
         self._watcher, self._early_stopping = watcher, EarlyStopping(run.config, scorer, run.total_steps)
-        self._usage, self._used = usage, usage()
+        self._hooks, self._usage, self._used = hooks, usage, usage()
 
     async def begin(self) -> None:
         runtime = self._run.runtime
@@ -59,18 +63,27 @@ class Grpo:
         if self._settings.max_staleness and run.config.sampling.engine != "vllm-server":
             await self._sampler.drained()  # they share a device, and what is sampled first is scored during training
         self._sampled = time.perf_counter()
-        return self._batch(scored, state.step)
+        return self._batch(scored, await self._with_advantages(scored.groups), state.step)
 
-    def _batch(self, scored: ScoredGroups, version: int) -> StepBatch:
+    async def _with_advantages(self, groups: Sequence[Group]) -> list[Group]:
         size = self._run.config.sampling.num_generations
-        groups = with_advantages(scored.groups, self._settings.scale_rewards, size)
+        if self._hooks.advantage:
+            return await on_calling_thread(partial(with_own_advantages, groups, self._hooks.advantages, size))
+        return with_advantages(groups, self._settings.scale_rewards, size)
+
+    def _batch(self, scored: ScoredGroups, groups: Sequence[Group], version: int) -> StepBatch:
+        size = self._run.config.sampling.num_generations
         episodes = [episode for group in groups for episode in group.episodes if self._counts(episode)]
         examples = [Example(episode.turns, (episode.advantage or 0.0,) * len(episode.turns)) for episode in episodes]
         drawn = sorted([*groups, *with_advantages(scored.replaced, "none")], key=lambda group: group.draw)
         kept = {group.draw for group in groups}
 
         def is_trained(group: Group, episode: Episode) -> bool:
-            return group.draw in kept and self._counts(episode) and bool(episode.advantage or self._settings.beta)
+            return (
+                group.draw in kept
+                and self._counts(episode)
+                and bool(episode.advantage or self._settings.trains_on_ties)
+            )
 
         ages = [staleness(group, version) for group in groups]
         metrics = batch_metrics(drawn, size) | {
@@ -111,7 +124,8 @@ class Grpo:
 
     async def review(self, metrics: Mapping[str, Any]) -> None:
         run = self._run
-        reason = self._early_stopping.reason_to_finish(metrics, run.state)
+        reason = await self._hooks.reason_to_stop(metrics)
+        reason = self._early_stopping.reason_to_finish(metrics, run.state) or reason
         if reason:
             run.update(stopped=reason)
         await self._watcher.score_if_due()

@@ -1,15 +1,18 @@
 """The losses, as pure functions. All tensors are [tokens]: the sampled tokens of one pack."""
 
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pawl.config.schema import LossType, TrainConfig
+from pawl.errors import InputError, RunError
+from pawl.usercode import explained
 
 MAX_MISMATCH_WEIGHT = 3.0
 BAND = (0.5, 5.0)
@@ -59,9 +62,10 @@ def sft_loss(logp: Tensor, totals: Totals) -> Loss:
     return Loss(-logp.sum() / totals.tokens, {})
 
 
-def policy_loss(inputs: LossInputs, totals: Totals, settings: TrainConfig) -> Loss:
-    """This pack's part of the step's loss."""
-    objective, denominator = LOSSES[settings.loss_type]
+def policy_loss(inputs: LossInputs, totals: Totals, settings: TrainConfig, own: "Objective | None" = None) -> Loss:
+    """This pack's part of the step's loss. `own` replaces the objective of `loss_type`."""
+    built_in, denominator = LOSSES[settings.loss_type]
+    objective = own or built_in
     if inputs.drift is not None:
         per_token, metrics = centered(inputs, inputs.drift)
     else:
@@ -117,6 +121,38 @@ LOSSES: dict[LossType, tuple[Objective, Denominator]] = {
     "cispo": (cispo, by_token),
 }
 """A new loss is an entry here, and its name in `LossType`."""
+
+
+_NAMED_TENSORS = ("logp", "old_logp", "log_ratio", "sampled_logp", "reference_logp", "advantage", "episode", "length")
+
+
+class UserLoss:
+    """`train.loss` as an objective. It is given those of the inputs that it names."""
+
+    def __init__(self, function: Callable[..., Any], settings: TrainConfig) -> None:
+        if settings.score_centering:
+            raise InputError("train.score_centering has a loss of its own. Remove it, or train.loss.")
+        parameters = inspect.signature(function).parameters.values()
+        for one in parameters:
+            if one.name not in _NAMED_TENSORS and one.default is one.empty and one.kind is not one.VAR_KEYWORD:
+                raise InputError(f'train.loss takes "{one.name}". It can take {", ".join(_NAMED_TENSORS)}.')
+        named = [one.name for one in parameters if one.name in _NAMED_TENSORS]
+        self._function, self.needs_reference = function, "reference_logp" in named
+        self._names = _NAMED_TENSORS if any(one.kind is one.VAR_KEYWORD for one in parameters) else named
+
+    def __call__(self, inputs: LossInputs, settings: TrainConfig) -> Loss:
+        with explained("train.loss"):
+            result = self._function(**{name: getattr(inputs, name) for name in self._names})
+        has_metrics = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
+        value, metrics = result if has_metrics else (result, {})
+        if not all(isinstance(one, Tensor) and one.shape == inputs.logp.shape for one in (value, *metrics.values())):
+            raise RunError(
+                "train.loss must return a tensor with a value for each token, as must any of its metrics. Leave the "
+                "mean to pawl: a step is computed in several packs."
+            )
+        if not value.requires_grad:
+            raise RunError("train.loss returned a value with no gradient. Compute it from logp or log_ratio.")
+        return Loss(value, {f"logged/{name}": values for name, values in metrics.items()})
 
 
 def clipped(ratio: Tensor, advantage: Tensor, settings: TrainConfig) -> Loss:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pawl.config.schema import Config, SamplingConfig
 from pawl.errors import RunError
-from pawl.model.logprobs import keep_likeliest
+from pawl.model.logprobs import Masks, keep_likeliest, masks_of
 from pawl.model.lora import BASE, Adapter, Lora, copy_adapter, fresh_adapter, highest_rank
 from pawl.model.policy import Policy
 from pawl.threads import ModelThread, all_of
@@ -25,10 +25,12 @@ class Logprobs:
     def __init__(self, policy: Policy, turns: Sequence[Turn], sampling: SamplingConfig) -> None:
         self._head, self._turns, self._sampling, self._device = policy.head, turns, sampling, policy.device
         self._hidden, self._positions, self._targets = policy.states(turns)
+        self._masks = masks_of(turns)
 
     def logp(self) -> Tensor:
         """The trainer's."""
-        return self._head.logprobs(self._hidden, self._positions, self._targets, self._sampling.temperature)
+        temperature = self._sampling.temperature
+        return self._head.logprobs(self._hidden, self._positions, self._targets, temperature, self._masks)
 
     def sampled_logp(self) -> Tensor:
         """The sampler's: after temperature and before any filter, however it reported them."""
@@ -50,7 +52,7 @@ class Logprobs:
         targets = self._tensor([token for tokens in known for token in tokens])
         positions, temperature, (scale, offset) = self._positions[term], self._sampling.temperature, self._conversion
         q = (self._tensor([value for tokens in known for value in tokens.values()]) * scale[term] + offset[term]).exp()
-        p = self._head.logprobs(self._hidden.detach(), positions, targets, temperature).exp()
+        p = self._head.logprobs(self._hidden.detach(), positions, targets, temperature, self._masks_at(term)).exp()
 
         def by_term(values: Tensor, owners: Tensor = term) -> Tensor:
             return torch.zeros(len(known), device=self._device).index_add(0, owners, values)
@@ -58,7 +60,9 @@ class Logprobs:
         rest = (1 - by_term(p)).clamp(min=1e-6) / (1 - by_term(q)).clamp(min=1e-6)
         weight = (in_band(p / q).float() - in_band(rest).float()[term]) * p
         kept = weight.nonzero()[:, 0]
-        logp = self._head.logprobs(self._hidden, positions[kept], targets[kept], temperature)
+        logp = self._head.logprobs(
+            self._hidden, positions[kept], targets[kept], temperature, self._masks_at(term[kept])
+        )
         return by_term(weight[kept] * logp, term[kept])
 
     @cached_property
@@ -71,9 +75,13 @@ class Logprobs:
             ("filtered", 1.0, self._log_kept_mass),
         ):
             if kind in kinds:
-                terms = self._tensor([found == kind for found in kinds])
-                scale[terms], offset[terms] = factor, self._head.measure(self._hidden, self._positions[terms], missing)
+                terms = self._tensor([term for term, found in enumerate(kinds) if found == kind])
+                scale[terms] = factor
+                offset[terms] = self._head.measure(self._hidden, self._positions[terms], missing, self._masks_at(terms))
         return scale, offset
+
+    def _masks_at(self, terms: Tensor) -> Masks:
+        return [self._masks[term] for term in terms.tolist()] if self._masks else ()
 
     def _tempered_normaliser(self, logits: Tensor) -> Tensor:
         return -(logits.log_softmax(dim=-1) / self._sampling.temperature).logsumexp(dim=-1)

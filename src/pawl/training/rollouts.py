@@ -134,7 +134,11 @@ def _may_grow(config: Config, actor: Actor, scorer: Scorer) -> bool:
     is_costly = config.env.use != "single" or any(
         isinstance(spec, JudgeReward | PythonTestsReward) for spec in config.rewards
     )
-    return not is_costly and config.train.scale_rewards == "mean" and not config.train.beta
+    return (
+        not is_costly
+        and config.train.scale_rewards == "mean"
+        and not (config.train.trains_on_ties or config.train.advantage)
+    )
 
 
 def staleness(group: Group, version: int) -> int:

@@ -106,7 +106,8 @@ def plan_warm_start(loaded: Settings, spec: ModelSpec, splits: Splits | None) ->
     """Read and check all that needs no weights."""
     config, settings = loaded.config, loaded.config.sft
     assert settings is not None
-    demonstrations = read_demonstrations(settings, config.data, Templating(config.constants, tools=spec.tools))
+    templating = Templating(config.constants, tools=spec.tools, prefill=config.data.prefill)
+    demonstrations = read_demonstrations(settings, config.data, templating)
     if splits:
         demonstrations = _not_held_out(demonstrations, splits, RunFolder(config.run_dir).has_exact_splits)
     digest = hashlib.sha256()

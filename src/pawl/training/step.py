@@ -18,7 +18,7 @@ from pawl.model.lora import Adapter, copy_adapter, tensors
 from pawl.model.memory import MemoryEstimate
 from pawl.model.policy import Policy
 from pawl.model.trie import shared_length
-from pawl.training.losses import Loss, LossInputs, Totals, policy_loss, sft_loss, within_reach
+from pawl.training.losses import Loss, LossInputs, Totals, UserLoss, policy_loss, sft_loss, within_reach
 from pawl.training.mismatch import Logprobs, MismatchCheck
 from pawl.training.optimizer import Optimizer
 from pawl.training.packing import Example, Pack, pack
@@ -62,7 +62,7 @@ class StepReport:
 
 
 class Backprop(Protocol):
-    def prepare(self, config: Config, reference: Adapter | None) -> None:
+    def prepare(self, config: Config, reference: Adapter | None, loss: UserLoss | None) -> None:
         """Once for a run. The KL penalty is against `reference`."""
 
     def forward_backward(self, batch: TrainBatch, adapter: Adapter, loss_scale: float, is_first: bool) -> LossStats:
@@ -81,6 +81,7 @@ class Learner:
         config: Config,
         settings: OptimizerSettings | None = None,
         backprop: Backprop | None = None,
+        loss: UserLoss | None = None,
     ) -> None:
         """Trains a copy of `adapter`: by GRPO with a KL penalty against `reference`, or given `config.sft` by SFT."""
         self.policy, self._config = policy, config
@@ -90,8 +91,9 @@ class Learner:
         self.optimizer = Optimizer(parameters, settings or config.train, policy.dtype)
         self._mismatch = MismatchCheck(policy, config, token_budget(config.train, policy.estimate))
         self._backprop = backprop or LocalBackprop(policy)
-        frozen = copy_adapter(reference, policy.device, policy.dtype) if config.train.beta else None
-        self._backprop.prepare(config, frozen)
+        needs_reference = config.train.beta or (loss and loss.needs_reference)
+        frozen = copy_adapter(reference, policy.device, policy.dtype) if needs_reference else None
+        self._backprop.prepare(config, frozen, loss)
 
     def step(
         self,
@@ -111,8 +113,8 @@ class Learner:
         settings = self._config.train
         self._mismatch.remember(self.adapter, version)
         metrics = {"clip_fraction": 0.0, "kl": 0.0 if settings.beta else None}
-        # With no advantage and no KL penalty an example has no gradient. It is not run, but counts in the totals.
-        useful = [example for example in examples if any(example.advantages) or settings.beta]
+        # An example with no gradient is not run, but counts in the totals.
+        useful = [example for example in examples if any(example.advantages) or settings.trains_on_ties]
         if not useful:
             return StepReport(metrics=metrics | {"logprob_gap": self._mismatch.gap(examples)})
 
@@ -196,8 +198,8 @@ class LocalBackprop:
         self._policy = policy
         self._most_tokens, self._must_checkpoint = sys.maxsize, False  # until the device runs out of memory
 
-    def prepare(self, config: Config, reference: Adapter | None) -> None:
-        self._config, self._reference = config, reference
+    def prepare(self, config: Config, reference: Adapter | None, loss: UserLoss | None) -> None:
+        self._config, self._reference, self._loss = config, reference, loss
 
     def forward_backward(self, batch: TrainBatch, adapter: Adapter, loss_scale: float, is_first: bool) -> LossStats:
         if is_first:
@@ -278,7 +280,7 @@ class LocalBackprop:
             length=length,
             drift=logprobs.drift() if settings.score_centering else None,
         )
-        value, metrics = policy_loss(inputs, batch.totals, settings)
+        value, metrics = policy_loss(inputs, batch.totals, settings, self._loss)
         gaps = (part.first_logp - part.sampled_logp).abs() * is_fresh
         return Loss(value, {**metrics, "gap": gaps, "fresh_tokens": is_fresh})
 

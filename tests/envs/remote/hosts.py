@@ -107,7 +107,7 @@ def connect(url, use, **changes):
     """The environments' builder, and its splits."""
     config = load_config(settings(url, use, **changes), ())
     with threads.EventLoop() as loop:
-        return load_envs(config, Sources(None, None, []), None, loop, exact=False)
+        return load_envs(config, Sources(None, None, []), None, None, loop, exact=False)
 
 
 def run(env_builder, job):

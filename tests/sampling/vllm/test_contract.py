@@ -1,6 +1,7 @@
 """What a Sampler promises, asked of `pawl serve`, and with `-m vllm` of the real vLLM: as a server, and in process."""
 
 import asyncio
+import json
 import os
 import subprocess
 from contextlib import AsyncExitStack, ExitStack
@@ -14,7 +15,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from pawl.config.load import load_config
 from pawl.errors import InputError
-from pawl.model.logprobs import keep_likeliest
+from pawl.model.logprobs import keep_allowed, keep_likeliest
 from pawl.model.lora import BASE, Lora
 from pawl.runtime.frozen import SamplerChat
 from pawl.runtime.model import ModelRuntime, builtin_sampler, open_runtime
@@ -64,6 +65,7 @@ class Bench:
         with torch.no_grad(), policy.using(adapter):
             hidden, positions, _ = policy.states([turn])
             logits = policy.head.logits(hidden[positions]).cpu()
+        logits = keep_allowed(logits, turn.allowed) if turn.allowed else logits
         probabilities = (logits / (1 if turn.reported == "untempered" else params.temperature or 1)).softmax(-1)
         if turn.reported == "filtered":  # vLLM applies min-p first
             probabilities = keep_likeliest(
@@ -141,6 +143,19 @@ def test_log_probabilities_are_what_the_turn_says_that_they_are(bench, settings,
     for turn in bench.sample(*(Request(PROMPT, params, "policy", seed) for seed in range(3))):
         assert turn.reported == {"pawl-serve": "exact", "raw": raw}.get(bench.name, processed)
         assert (turn.prompt_ids, len(turn.sampled_ids), turn.policy_version) == (PROMPT, 10, 7)
+        bench.assert_sampled_by(turn, adapter, params)
+
+
+@pytest.mark.parametrize("settings", [{}, {"temperature": 0.7, "top_p": 0.9}])
+def test_under_a_grammar_they_are_over_the_tokens_that_it_allows(bench, settings):
+    renderer, adapter = bench.runtime.spec.renderer, bench.adapter(0)
+    grammar = renderer.grammar(
+        PROMPT, {"type": "array", "items": {"type": "string", "maxLength": 4}, "maxItems": 2}, {}, False
+    )
+    params = SamplingParams(max_tokens=80, top_logprobs=4, stop_ids=renderer.stop_ids, grammar=grammar, **settings)
+    bench.put("policy", adapter)
+    for turn in bench.sample(*(Request(PROMPT, params, "policy", seed) for seed in range(4))):
+        assert turn.stop_reason == "eos" and isinstance(json.loads(renderer.decode(turn.sampled_ids)), list)
         bench.assert_sampled_by(turn, adapter, params)
 
 

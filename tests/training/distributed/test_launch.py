@@ -89,6 +89,16 @@ def test_two_nodes_finish_a_run_that_one_process_resumes(project):
     assert max(line["logprob_gap"] for line in lines(run.run_dir / "metrics.jsonl")) < 1e-4
 
 
+def test_each_rank_loads_the_user_s_loss_and_keeps_prompts_for_further_answers(project):
+    (project.parent / "mine.py").write_text("def loss(logp): return logp, {'ones': logp * 0 + 1}")
+    settings = (f"train.loss={project.parent}/mine.py:loss", "train.max_steps=1", "sampling.max_generations=16")
+    settings += ("rewards.0.range=[0, 9]",)  # so that every group has failed
+    first, second = launch("pawl", "train", project, *GATE_OFF, *settings)
+    assert (first[0], second[0]) == (0, 0), first[2] + second[2]
+    (line,) = lines(project.parent / "runs" / "config" / "metrics.jsonl")
+    assert line["logged/ones"] == 1 and line["episodes"] > 32
+
+
 def test_a_rank_that_dies_ends_the_job_with_a_message_and_a_checkpoint(project):
     command, (survivor, doomed) = ("pawl", "train", project, *GATE_OFF), environments()
     with (

@@ -150,8 +150,9 @@ def from_oumi(ledger: Ledger) -> None:
         if ledger.has(name):
             ledger.put("run.report_to", ledger.written.get("run.report_to", []) + [tracker] * ledger.is_on(name), name)
     ledger.leave("pawl counts this in steps. Set run.save_steps.", "training.save_epoch", matters=False)
-    hint = "rewritten from verl's signature as file.py:function" if is_verl else "as file.py:function"
-    rewards = [named_reward(str(name), hint) for name in ledger.items("training.reward_functions") if name]
+    rewards = [
+        named_reward(str(name), "as file.py:function") for name in ledger.items("training.reward_functions") if name
+    ]
     put_rewards(ledger, rewards, "training.reward_functions")
 
 

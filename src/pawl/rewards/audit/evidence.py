@@ -126,7 +126,9 @@ def read_pairs(source: str | Path | Iterable[Any], data: DataConfig, constants: 
     """A template of the config's is applied if the pair has its columns. Other columns are kept for the rewards."""
     templates = cache(
         lambda prompt, system: Templates(
-            data.prompt if prompt else None, data.system if system else None, Templating(constants)
+            data.prompt if prompt else None,
+            data.system if system else None,
+            Templating(constants, prefill=data.prefill),
         )
     )
 

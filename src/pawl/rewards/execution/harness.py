@@ -96,6 +96,11 @@ def _run(order: dict[str, Any], referee: ModuleType) -> None:
         with suppress(ValueError, OSError):  # it is lower already, or this is macOS, which cannot limit memory
             resource.setrlimit(kind, (limit, limit))
     write(report, b"started\n")
+    if "stdin" in order:
+        try:
+            write(report, (order["password"] + _run_program(order)).encode(errors="replace"))
+        finally:
+            leave(0)
     try:
         referee.run(order["code"], order["tests"], order["entries"])
         result = order["password"]
@@ -104,6 +109,20 @@ def _run(order: dict[str, Any], referee: ModuleType) -> None:
     if os.getpid() == pid:  # and not a fork, which would be a second try
         write(report, result.encode(errors="replace") + b"\n")
     leave(0)
+
+
+def _run_program(order: dict[str, Any]) -> str:
+    """As a script in a Python of its own, which prints to the report. Returns why it failed, if it did."""
+    import subprocess
+
+    for name, text in (("solution.py", order["code"]), ("input.txt", order["stdin"])):
+        with open(name, "w", encoding="utf-8", errors="replace") as file:  # noqa: PTH123
+            file.write(text)
+    with open("input.txt", "rb") as given, open("errors.txt", "w+b") as errors:  # noqa: PTH123
+        status = subprocess.call([sys.executable, "solution.py"], stdin=given, stdout=order["report"], stderr=errors)
+        errors.seek(max(0, errors.seek(0, os.SEEK_END) - 1000))
+        last_line = errors.read().decode(errors="replace").strip().rpartition("\n")[2][:200]
+    return (last_line or f"exited with {status}") if status else ""
 
 
 def _load(name: str) -> ModuleType:

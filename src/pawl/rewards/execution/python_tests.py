@@ -13,14 +13,17 @@ from pawl.data.records import column_value
 from pawl.errors import InputError, WarnOnce
 from pawl.rewards.execution.sandbox import (
     Containment,
+    RunResult,
     SandboxLimits,
     SandboxUnavailable,
     Suite,
     find_bubblewrap,
     find_landlock,
     read_suite,
+    run_program,
     run_tests,
 )
+from pawl.rewards.execution.stdio import Case, read_cases
 from pawl.rewards.final_answer import tagged_answer
 from pawl.rewards.functions import check_references
 from pawl.rewards.runner import timed_out
@@ -44,16 +47,17 @@ class PythonTests:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._slots = asyncio.Semaphore(spec.concurrency or min(cores, 8))
         self._warn_once = WarnOnce(log)
+        self._read = read_cases if spec.format == "stdio" else read_suite
 
     def check(self, rows: Sequence[Row]) -> None:
-        check_references(rows, self.spec.column, self.name, read_suite)
+        check_references(rows, self.spec.column, self.name, self._read)
 
     def close(self) -> None:
         """No process outlives its call."""
 
     async def score(self, group: Group, context: RewardContext) -> Scores:
         """Answers with the same code run once, and so tie."""
-        suite = read_suite(column_value(group.row.values, self.spec.column))
+        suite = self._read(column_value(group.row.values, self.spec.column))
         codes = [self._code(episode) for episode in group.episodes]
         distinct = list(dict.fromkeys(codes))
         scored = dict(zip(distinct, await all_of(self._scored(code, suite) for code in distinct), strict=True))
@@ -61,21 +65,30 @@ class PythonTests:
 
     def _code(self, episode: Episode) -> str:
         text = episode.answer if self.spec.include_reasoning else after_reasoning(episode.answer)
-        return code_in(textwrap.dedent(tagged_answer(text or "")).strip())
+        return code_in(textwrap.dedent(tagged_answer(text or "")).strip(), self.spec.format == "stdio")
 
-    async def _scored(self, code: str, suite: Suite) -> tuple[float | None, dict[str, Any]]:
+    async def _scored(self, code: str, suite: Suite | list[Case]) -> tuple[float | None, dict[str, Any]]:
         spec = self.spec
         if not code.strip():
             return 0.0, {f"{self.name}/failure": "there is no code"}
         try:
             async with self._slots:
-                result = await run_tests(code, suite, self._containment, self._limits)
+                result = await self._run(code, suite)
         except SandboxUnavailable as error:
             self._warn_once('reward "%s" %s. Such answers are unscored.', self.name, error)
             return None, {f"{self.name}/error": str(error)}
         if result.kind == "timed_out":
             return spec.error_score, {f"{self.name}/error": timed_out(spec.timeout).reason}
         return (1.0, {}) if result.kind == "passed" else (0.0, {f"{self.name}/failure": result.reason})
+
+    async def _run(self, code: str, suite: Suite | list[Case]) -> RunResult:
+        if isinstance(suite, Suite):
+            return await run_tests(code, suite, self._containment, self._limits)
+        for number, case in enumerate(suite, 1):
+            result = await run_program(code, case, self._containment, self._limits)
+            if result.kind != "passed":
+                return RunResult(result.kind, f"input {number} of {len(suite)}: {result.reason}")
+        return result
 
 
 def _containment(name: str, spec: PythonTestsReward) -> Containment:
@@ -99,13 +112,17 @@ def _containment(name: str, spec: PythonTestsReward) -> Containment:
 
 _FENCE = re.compile(r"[ \t]*(`{3,}|~{3,})[ \t]*([^\s`]*)")
 _DEFINES = re.compile(r"^(?:def|async def|class) |^\w+ ?= ?lambda\b", re.MULTILINE)
+_READS_OR_PRINTS = re.compile(r"\b(?:input|print)\(|\bstd(?:in|out)\b")
 _PYTHON = ("", "py", "python", "python3")
 
 
-def code_in(answer: str) -> str:
-    """The last Python block that defines something, as a later one often shows its use. Without blocks, all of it."""
-    blocks = _blocks(answer)
-    return ([block for block in blocks if _DEFINES.search(block)] or blocks or [answer])[-1]
+def code_in(answer: str, is_program: bool = False) -> str:
+    """The last Python block that defines something, as a later one often shows its use. Without blocks, all of it.
+
+    Of a program, the last that reads or prints, as a later one often shows its output.
+    """
+    blocks, sign = _blocks(answer), _READS_OR_PRINTS if is_program else _DEFINES
+    return ([block for block in blocks if sign.search(block)] or blocks or [answer])[-1]
 
 
 def _blocks(answer: str) -> list[str]:

@@ -12,12 +12,16 @@ import subprocess
 import sys
 import tempfile
 import warnings
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from io import FileIO
 from pathlib import Path
 from typing import Any, Literal
 
+from pawl.rewards.execution.stdio import Case, is_expected
+from pawl.text import excerpt
 from pawl.threads import cancel
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
@@ -152,6 +156,42 @@ def find_bubblewrap() -> Containment:
 
 
 async def run_tests(code: str, suite: Suite, containment: Containment, limits: SandboxLimits) -> RunResult:
+    work = {"code": code, "tests": suite.source, "entries": suite.entries}
+    return await _run(work, containment, limits, _read_verdict)
+
+
+async def run_program(code: str, case: Case, containment: Containment, limits: SandboxLimits) -> RunResult:
+    """The expected output never enters the sandbox, so no program can find it there."""
+    work = {"code": code, "stdin": case.input if case.input.endswith("\n") else f"{case.input}\n"}
+    return await _run(work, containment, replace(limits, processes=limits.processes + 1), partial(_read_output, case))
+
+
+_ReadReport = Callable[[asyncio.StreamReader, str], Awaitable[RunResult]]
+"""Given the pipe and the password."""
+
+
+async def _read_verdict(report: asyncio.StreamReader, password: str) -> RunResult:
+    words = (await report.read(1000)).decode(errors="replace").strip()
+    if words == password:
+        return RunResult("passed")
+    return RunResult("failed", words or "exited before the tests had ended")
+
+
+async def _read_output(case: Case, report: asyncio.StreamReader, password: str) -> RunResult:
+    """What the program printed, then the password, and then why it failed if it did."""
+    try:
+        await report.readexactly(MAX_OUTPUT + 2 * len(case.output.encode(errors="replace")))
+        return RunResult("failed", "printed far more than was expected")
+    except asyncio.IncompleteReadError as ended:
+        printed, is_whole, failure = ended.partial.decode(errors="replace").rpartition(password)
+    if failure or not is_whole:
+        return RunResult("failed", failure if is_whole else "was ended by its limits")
+    if is_expected(printed, case.output):
+        return RunResult("passed")
+    return RunResult("failed", f"printed {excerpt(printed, 60)!r}, and not {excerpt(case.output, 60)!r}")
+
+
+async def _run(work: dict[str, Any], containment: Containment, limits: SandboxLimits, read: _ReadReport) -> RunResult:
     is_isolated = containment.kind == "bubblewrap"
     with ExitStack() as stack:
         try:
@@ -175,7 +215,8 @@ async def run_tests(code: str, suite: Suite, containment: Containment, limits: S
             raise SandboxUnavailable(f"could not start Python: {error}") from error
         password = secrets.token_hex(16)
         order = {
-            **{"code": code, "tests": suite.source, "entries": suite.entries, "password": password},
+            **work,
+            "password": password,
             **{"memory": limits.memory, "file_size": MAX_FILE, "max_processes": limits.processes},
             **{"containment": containment.kind, "readable": _readable(), "report": descriptor},
             "adopt_orphans": sys.platform == "linux" and not is_isolated,
@@ -184,7 +225,7 @@ async def run_tests(code: str, suite: Suite, containment: Containment, limits: S
         try:
             process.stdin.write(json.dumps(order).encode() + b"\n")
             await _started(report, output)
-            return await _result(report, output, password, limits.seconds)
+            return await _result(read(report, password), output, limits.seconds)
         finally:
             process.stdin.close()
             await _ended(process)
@@ -223,20 +264,13 @@ async def _started(report: asyncio.StreamReader, output: asyncio.StreamReader) -
         raise SandboxUnavailable(f"could not start Python within {_PATIENCE} s") from None
 
 
-async def _result(
-    report: asyncio.StreamReader, output: asyncio.StreamReader, password: str, seconds: float
-) -> RunResult:
-    said, flood = asyncio.ensure_future(report.read(1000)), asyncio.ensure_future(_flood(output))
+async def _result(reading: Awaitable[RunResult], output: asyncio.StreamReader, seconds: float) -> RunResult:
+    said, flood = asyncio.ensure_future(reading), asyncio.ensure_future(_flood(output))
     try:
         await asyncio.wait([said, flood], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         if flood.done():
             return RunResult("failed", f"printed more than {MAX_OUTPUT >> 20} MB")
-        if not said.done():
-            return RunResult("timed_out")
-        words = said.result().decode(errors="replace").strip()
-        if words == password:
-            return RunResult("passed")
-        return RunResult("failed", words or "exited before the tests had ended")
+        return said.result() if said.done() else RunResult("timed_out")
     finally:
         await cancel([said, flood])
 

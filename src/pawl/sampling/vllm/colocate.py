@@ -56,9 +56,12 @@ class LocalVllm:
         """Returns those that ended."""
         import vllm
         from vllm.lora.request import LoRARequest
+        from vllm.sampling_params import StructuredOutputsParams
 
         self._wake()
         for key, prompt, fields, adapter in arrivals:
+            if "structured_outputs" in fields:
+                fields = fields | {"structured_outputs": StructuredOutputsParams(**fields["structured_outputs"])}
             lora = LoRARequest(adapter.name, adapter.number, str(adapter.folder)) if adapter else None
             self._engine.add_request(
                 key, {"prompt_token_ids": [*prompt]}, vllm.SamplingParams(**fields), lora_request=lora

@@ -19,6 +19,7 @@ import torch
 from pawl.config.schema import ModelConfig
 from pawl.errors import RunError
 from pawl.model.lora import BASE, Adapter, Lora, save_adapter
+from pawl.model.renderer import Renderer
 from pawl.sampling.sample import reason_to_stop
 from pawl.seeds import derive_seed
 from pawl.threads import ModelThread, cancel
@@ -63,6 +64,7 @@ def sampling_fields(params: SamplingParams, seed: int) -> dict[str, Any]:
         "stop_token_ids": sorted(params.stop_ids),
         "stop": list(params.stop_strings[:_MOST_STOP_STRINGS]),
         "logprobs": params.top_logprobs,
+        **({"structured_outputs": {"grammar": params.grammar}} if params.grammar else {}),
     }
 
 
@@ -151,6 +153,13 @@ async def sample_turn(replica: Replica, request: Request, version: int, decode: 
     return Turn(request.prompt_ids, tuple(sampled), tuple(logprobs), version, reason, tuple(top_logprobs), kind)
 
 
+def _with_masks(turn: Turn, masks: tuple[bytes, ...]) -> Turn:
+    """vLLM does not say what it allowed. With the same library, the same grammar allows the same tokens here."""
+    if not all(mask[token // 8] >> token % 8 & 1 for token, mask in zip(turn.sampled_ids, masks, strict=True)):
+        raise RunError("vLLM did not keep to a grammar. Start it with --structured-outputs-config.backend guidance.")
+    return replace(turn, allowed=masks)
+
+
 def _room(request: Request, context: int) -> int:
     """vLLM would shorten an answer without a word. A frozen model may be cut off, but not the one being measured."""
     prompt, wanted = len(request.prompt_ids), request.params.max_tokens
@@ -235,18 +244,12 @@ class VllmSampler:
         adapter_folder: AdapterFolder,
         model_thread: ModelThread,
         dtype: torch.dtype,
-        decode: Callable[[list[int]], str],
+        renderer: Renderer,
         for_the_base: Adapter = BASE,
     ) -> None:
         """`for_the_base` is sent in place of no adapter, and must change nothing."""
-        self._for_the_base = for_the_base
-        self._backend, self._adapter_folder, self._model_thread, self._dtype, self._decode = (
-            backend,
-            adapter_folder,
-            model_thread,
-            dtype,
-            decode,
-        )
+        self._backend, self._adapter_folder, self._model_thread = backend, adapter_folder, model_thread
+        self._dtype, self._renderer, self._for_the_base = dtype, renderer, for_the_base
         self.replicas = backend.replicas
         self._slots: dict[str, tuple[LoraRequest | None, int]] = {}
         self._users: Counter[LoraRequest | None] = Counter()
@@ -257,10 +260,13 @@ class VllmSampler:
         adapter, version = self._slots[request.slot]
         self._users[adapter] += 1
         try:
-            draw = partial(sample_turn, request=request, version=version, decode=self._decode)
-            return await self._backend.run(draw, request, adapter)
+            draw = partial(sample_turn, request=request, version=version, decode=self._renderer.decode)
+            turn = await self._backend.run(draw, request, adapter)
         finally:
             self._release(adapter)
+        if not request.params.grammar:
+            return turn
+        return _with_masks(turn, self._renderer.grammars().masks(request.params.grammar, turn.sampled_ids))
 
     async def update(self, slot: str, adapter: Adapter, version: int = 0) -> None:
         """This only writes the files. A replica loads them when it gets its first request for them."""

@@ -18,9 +18,11 @@ from pawl.model.lora import Adapter, Lora, tensors
 from pawl.model.policy import Policy
 from pawl.threads import ModelThread, all_of
 from pawl.training.distributed.rpc import Workers
+from pawl.training.losses import UserLoss
 from pawl.training.packing import Example, pack, share_out
 from pawl.training.step import FILLER, LocalBackprop, LossStats, TrainBatch
 from pawl.types import Request, Sampler, Turn
+from pawl.usercode import load_object
 
 AdapterShapes = Mapping[str, tuple[torch.Size, torch.Size, float]]
 """An adapter less its numbers."""
@@ -99,9 +101,10 @@ class DataParallelBackprop:
         if is_sharded:
             policy.decoder.register_forward_pre_hook(self._ask_for_layers, prepend=True)
 
-    def prepare(self, config: Config, reference: Adapter | None) -> None:
-        self._own.prepare(config, reference)
-        _results(_call_with(reference or {}, self._policy.device, self._workers, "prepare", config))
+    def prepare(self, config: Config, reference: Adapter | None, loss: UserLoss | None) -> None:
+        self._own.prepare(config, reference, loss)
+        uses = reference is not None, loss is not None
+        _results(_call_with(reference or {}, self._policy.device, self._workers, "prepare", config, *uses))
 
     def forward_backward(self, batch: TrainBatch, adapter: Adapter, loss_scale: float, is_first: bool) -> LossStats:
         if is_first:
@@ -171,9 +174,10 @@ class Worker:
     async def forget(self, conversation: Hashable) -> None:
         self._sampler.forget(conversation)
 
-    async def prepare(self, shapes: AdapterShapes, config: Config) -> None:
+    async def prepare(self, shapes: AdapterShapes, config: Config, has_reference: bool, has_loss: bool) -> None:
         reference = await self._model_thread(receive_adapter, shapes, self._policy.device)
-        self._backprop.prepare(config, reference if config.train.beta else None)
+        loss = UserLoss(load_object(str(config.train.loss)), config.train) if has_loss else None
+        self._backprop.prepare(config, reference if has_reference else None, loss)
 
     async def take_share(self, batch: TrainBatch) -> None:
         self._share = batch

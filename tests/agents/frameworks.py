@@ -1,0 +1,46 @@
+"""Agents as their frameworks' users write them. Each has a paint shop's tool, and is paid for asking it for red."""
+
+from typing import Literal
+
+import agents
+import pydantic_ai
+from pydantic import BaseModel
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
+
+agents.set_tracing_disabled(True)
+
+
+def stock(colour: Literal["red", "green", "blue"]) -> str:
+    """How many tins there are."""
+    return f"3 tins of {colour}"
+
+
+class Verdict(BaseModel):
+    enough: bool
+
+
+def agents_sdk(client, name="gpt-5"):
+    return agents.Agent(
+        name="Clerk",
+        instructions="Check the stock.",
+        model=agents.OpenAIResponsesModel(name, client),
+        model_settings=agents.ModelSettings(tool_choice="stock", temperature=0.0),
+        tools=[agents.function_tool(stock, is_enabled=lambda run, _: not run.usage.requests)],
+        output_type=Verdict,
+    )
+
+
+async def with_agents_sdk(client, row, name="gpt-5"):
+    result = await agents.Runner.run(agents_sdk(client, name), row["text"], max_turns=3)
+    assert isinstance(result.final_output, Verdict)
+    return float("red" in next(item.output for item in result.new_items if item.type == "tool_call_output_item"))
+
+
+async def with_pydantic_ai(client, row, name="gpt-4o"):
+    model = OpenAIChatModel(name, provider=OpenAIProvider(base_url=str(client.base_url), api_key=client.api_key))
+    agent = pydantic_ai.Agent(model, tools=[stock], output_type=Verdict, model_settings={"parallel_tool_calls": False})
+    agent.instrument = False
+    result = await agent.run(row["text"], usage_limits=pydantic_ai.UsageLimits(request_limit=3))
+    assert isinstance(result.output, Verdict)
+    return float("tins of red" in result.all_messages_json().decode())
