@@ -12,6 +12,7 @@ import threading
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -99,6 +100,18 @@ class DaemonThread:
 
     def __exit__(self, *_: object) -> None:
         self._errands.put(None)
+
+
+class DaemonPool(ThreadPoolExecutor):
+    """A daemon thread for each call, as a loop's default executor where the user's code may block or get stuck."""
+
+    def submit(self, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
+        result: Future[T] = Future()
+        calls: _Calls = queue.SimpleQueue()
+        calls.put((partial(function, *arguments, **keywords), result))
+        calls.put(None)
+        threading.Thread(target=_serve, args=(calls, BaseException), name="pawl-user", daemon=True).start()
+        return result
 
 
 async def all_of(jobs: Iterable[Awaitable[T]]) -> list[T]:

@@ -7,7 +7,7 @@ Each stage returns a copy of a record with its own fields filled in. `training/l
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -317,8 +317,8 @@ class Scores:
     """None is unscored, here and everywhere after."""
     notes: Sequence[Mapping[str, Any]]
     metrics: Sequence[tuple[str, float]] = ()
-    applies: bool = True
-    """False if the reward has nothing to say about this row, so that the others make up the total."""
+    abstains: Collection[int] = ()
+    """The episodes, by index, that the reward has nothing to say about, so that the others make up the total."""
 
 
 class Reward(Protocol):

@@ -42,7 +42,7 @@ def load_object(spec: str) -> Any:
     return found
 
 
-def name_for_a_config(function: Callable[..., Any], index: int = 0) -> str:
+def name_for_a_config(function: Callable[..., Any], place: int | str, may_import: bool = True) -> str:
     """`package.module:name` if another process would find the function there, and otherwise a stand-in."""
     named = next(
         layer for layer in layers(function) if hasattr(layer, "__name__") or not isinstance(layer, functools.partial)
@@ -50,9 +50,9 @@ def name_for_a_config(function: Callable[..., Any], index: int = 0) -> str:
     name = getattr(named, "__name__", type(named).__name__).strip("<>")
     module = getattr(function, "__module__", None) or "__main__"
     is_importable = module != "__main__" and not module.startswith(FILE_MODULE_PREFIX)
-    if is_importable and getattr(sys.modules.get(module), name, None) is function:
+    if may_import and is_importable and getattr(sys.modules.get(module), name, None) is function:
         return f"{module}:{name}"
-    return f"{IN_MEMORY} {index}>:{name}"
+    return f"{IN_MEMORY} {place}>:{name}"
 
 
 def find_function(

@@ -20,25 +20,32 @@ class Verdict(BaseModel):
     enough: bool
 
 
-def agents_sdk(client, name="gpt-5"):
+def agents_sdk(client):
+    asked = []
+
+    @agents.function_tool(is_enabled=lambda *_: not asked)
+    def stock_once(colour: Literal["red", "green", "blue"]) -> str:
+        asked.append(colour)
+        return stock(colour)
+
     return agents.Agent(
         name="Clerk",
         instructions="Check the stock.",
-        model=agents.OpenAIResponsesModel(name, client),
-        model_settings=agents.ModelSettings(tool_choice="stock", temperature=0.0),
-        tools=[agents.function_tool(stock, is_enabled=lambda run, _: not run.usage.requests)],
+        model=agents.OpenAIResponsesModel("gpt-5", client),
+        model_settings=agents.ModelSettings(tool_choice="stock_once", temperature=0.0),
+        tools=[stock_once],
         output_type=Verdict,
     )
 
 
-async def with_agents_sdk(client, row, name="gpt-5"):
-    result = await agents.Runner.run(agents_sdk(client, name), row["text"], max_turns=3)
+async def with_agents_sdk(client, row):
+    result = await agents.Runner.run(agents_sdk(client), row["text"], max_turns=3)
     assert isinstance(result.final_output, Verdict)
     return float("red" in next(item.output for item in result.new_items if item.type == "tool_call_output_item"))
 
 
-async def with_pydantic_ai(client, row, name="gpt-4o"):
-    model = OpenAIChatModel(name, provider=OpenAIProvider(base_url=str(client.base_url), api_key=client.api_key))
+async def with_pydantic_ai(client, row):
+    model = OpenAIChatModel("gpt-4o", provider=OpenAIProvider(base_url=str(client.base_url), api_key=client.api_key))
     agent = pydantic_ai.Agent(model, tools=[stock], output_type=Verdict, model_settings={"parallel_tool_calls": False})
     agent.instrument = False
     result = await agent.run(row["text"], usage_limits=pydantic_ai.UsageLimits(request_limit=3))

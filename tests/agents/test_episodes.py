@@ -2,6 +2,7 @@ import asyncio
 import json
 import subprocess
 import sys
+import threading
 from dataclasses import replace
 
 import agents
@@ -160,6 +161,16 @@ def test_another_process_joins_the_episode_even_if_the_agent_blocks_on_it():
     assert play(agent).answer == "from afar"
 
 
+def test_blocking_tools_do_not_queue_for_threads():
+    everyone = threading.Barrier(50, timeout=60)
+
+    async def agent(client, row):
+        await ask(client, "say:hello")
+        return await asyncio.to_thread(everyone.wait)
+
+    assert sorted(episode.turn_rewards[0] for episode in play(agent, size=50)) == list(range(50))
+
+
 def test_the_run_s_settings_govern_sampling_and_equal_calls_get_their_own_seeds():
     async def agent(client, row):
         for _ in range(2):
@@ -215,6 +226,26 @@ async def out_of_the_framework_s_turns(client, row):
     await agents.Runner.run(agent, 'say:<tool_call>{"name": "stock", "arguments": {"colour": "red"}}', max_turns=1)
 
 
+async def validating(client, row):
+    frameworks.Verdict.model_validate_json((await ask(client, "say:{}")).content)
+
+
+async def with_a_tool_that_is_down(client, row):
+    await ask(client, f"say:{CALL}", tools=TOOLS)
+    json.loads("")
+
+
+async def with_a_sibling_that_goes_on(client, row):
+    await asyncio.gather(ask(client, "say:<tool_call>{oops", tools=TOOLS), ask(client, "say:slowly"))
+    await ask(client, "say:slowly", {"role": "assistant", "content": "slowly"}, "say:on")
+    raise KeyError
+
+
+async def exiting_in_a_task(client, row):
+    await ask(client, "say:hello")
+    await asyncio.gather(asyncio.to_thread(sys.exit))
+
+
 async def silent(client, row):
     return 1.0
 
@@ -239,6 +270,10 @@ async def too_long_from_the_start(client, row):
         (compacting, {"max_total_tokens": 130}, None),
         (calling(CALL), {}, "env_error"),
         (calling("<tool_call>{oops", then="put right"), {}, "env_error"),
+        (validating, {}, "policy_error"),
+        (with_a_sibling_that_goes_on, {}, "policy_error"),
+        (with_a_tool_that_is_down, {}, "env_error"),
+        (exiting_in_a_task, {}, "env_error"),
         (silent, {}, "env_error"),
         (too_long_from_the_start, {"max_total_tokens": 130}, "env_error"),
     ],
@@ -309,7 +344,8 @@ AGENTS = """
 import json
 
 async def quiet(client, row, word="Say"):
-    await client.chat.completions.create(model="m", messages=[{"role": "user", "content": f"{word} {row['text']}"}])
+    reply = await client.responses.create(model="m", input=f"{word} {row['text']}")
+    return None if len(reply.output_text) % 2 else 0.0
 
 async def costly(client, row):
     reply = await client.responses.create(model="m", input=row["text"])
@@ -340,12 +376,13 @@ def config(project):
 def test_other_rewards_apply_and_an_agent_may_leave_the_scoring_to_them(config):
     run = pawl.train(*config("quiet"), "train.max_steps=1", *GATE_OFF)
     (line,) = run.history
-    assert line["reward"] == line["reward/low_tokens"] > 0 and "reward/env" not in line and line["grad_norm"]
+    assert line["reward"] == line["reward/low_tokens"] > 0 and not line["unscored"] and line["grad_norm"]
     assert "Repeat " in pawl.check(*config("quiet"), "env.options={word: Repeat}").first_prompt
 
 
 def test_a_model_gains_nothing_by_failing_where_rewards_are_negative(config):
-    assert pawl.eval(*config("costly"), "rewards=[]").metrics["reward"].mean == -2
+    for samples in ([], ["gate.samples=3", "gate.temperature=1"]):
+        assert pawl.eval(*config("costly"), "rewards=[]", *samples).metrics["reward"].mean == pytest.approx(-2)
 
 
 @pytest.mark.parametrize(
@@ -353,7 +390,7 @@ def test_a_model_gains_nothing_by_failing_where_rewards_are_negative(config):
     [
         ("blocking", [], "async def rollout"),
         ("lonely", [], "takes a client and a row"),
-        ("broken", [], "raised KeyError: 'absent' at .*agents_of_mine.py:18"),
+        ("broken", [], "raised KeyError: 'absent' at .*agents_of_mine.py:19"),
         ("quiet", ["env.options={wrod: a}"], "Did you mean word"),
         ("quiet", ["data.system=Hello"], "writes its own prompts"),
     ],

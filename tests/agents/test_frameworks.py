@@ -35,7 +35,7 @@ def test_an_unchanged_agent_trains_and_then_runs_against_pawl_serve(project, age
 
     async def ask(url):
         async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused") as client:
-            asking = (getattr(frameworks, agent)(client, {"text": f"{n} cats"}, str(run.run_dir)) for n in range(12))
+            asking = (getattr(frameworks, agent)(client, {"text": f"{n} cats"}) for n in range(12))
             return await asyncio.gather(*asking, return_exceptions=True)
 
     with served(run.run_dir) as url:
@@ -47,7 +47,7 @@ def test_an_unchanged_agent_trains_and_then_runs_against_pawl_serve(project, age
 def test_the_agents_sdk_reads_a_stream_of_calls_and_text(base):
     async def ask(url):
         async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused") as client:
-            result = agents.Runner.run_streamed(frameworks.agents_sdk(client, str(base)), "Any paint?")
+            result = agents.Runner.run_streamed(frameworks.agents_sdk(client), "Any paint?")
             return [event.name async for event in result.stream_events() if hasattr(event, "name")], result
 
     with served(base) as url:

@@ -52,6 +52,10 @@ def test_tool_choice_forces_a_call_and_a_stream_adds_up_to_it(client):
     for name in ("paint", "strip"):
         named = client.chat.completions.create(**asked, tool_choice={"type": "function", "function": {"name": name}})
         assert {choice.message.tool_calls[0].function.name for choice in named.choices} == {name}
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}
+    narrowed = client.chat.completions.create(**asked | {"model": "gpt-5"}, tool_choice=allowed)
+    assert {choice.message.tool_calls[0].function.name for choice in narrowed.choices} == {"strip"}
+    assert narrowed.model == client.models.list().data[0].id
     with client.chat.completions.stream(**asked, tool_choice="required") as stream:
         streamed = [choice.message.tool_calls[0].function for choice in stream.get_final_completion().choices]
     assert [(one.name, one.arguments) for one in streamed] == [(one.name, one.arguments) for one in calls]

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from jsonschema import Draft202012Validator
+from pydantic import ValidationError
 from referencing import Registry
 
 from pawl.envs.tools import BadCall, read_calls
@@ -12,7 +13,7 @@ from pawl.server.protocol import ChatBody
 from pawl.server.reader import Piece
 
 _FAULTS_OF_A_MODEL = {
-    "agents": {"MaxTurnsExceeded", "ModelBehaviorError", "ModelRefusalError"},
+    "agents": {"MaxTurnsExceeded", "ModelBehaviorError", "ModelRefusalError", "OutputGuardrailTripwireTriggered"},
     "pydantic_ai": {"UnexpectedModelBehavior", "UsageLimitExceeded"},
     "langgraph": {"GraphRecursionError"},
     "langchain_core": {"OutputParserException"},
@@ -37,9 +38,13 @@ def mistake_in(body: ChatBody, piece: Piece, said: str) -> str | None:
 
 
 def blames_the_policy(error: BaseException, answers: Collection[str]) -> bool:
-    """A framework says so, or one of `answers` was to be JSON."""
+    """A framework says so, the context was full, or one of the latest `answers` could not be parsed."""
     for cause in _causes(error, set()):
-        if isinstance(cause, json.JSONDecodeError) and cause.doc.strip() in map(str.strip, answers):
+        if getattr(cause, "code", None) == "context_length_exceeded":
+            return True
+        if isinstance(cause, json.JSONDecodeError) and any(cause.doc.strip() in answer for answer in answers):
+            return True
+        if isinstance(cause, ValidationError) and answers:
             return True
         for kind in type(cause).__mro__:
             if kind.__name__ in _FAULTS_OF_A_MODEL.get(kind.__module__.partition(".")[0], ()):

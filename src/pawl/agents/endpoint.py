@@ -21,6 +21,7 @@ from pawl.errors import RunError
 from pawl.rollout import Actor
 from pawl.server.http import ChatModel, bind, chat_routes, listening, route
 from pawl.server.protocol import Refusal
+from pawl.threads import DaemonPool
 from pawl.types import AgentGroup, Episode, Row
 
 Agent = Callable[[openai.AsyncOpenAI, dict[str, Any]], Awaitable[Any]]
@@ -61,7 +62,7 @@ class AgentEndpoint:
 
     async def _play(self, row: Row, actor: Actor, draw: int, member: int) -> Episode:
         episode, key = AgentEpisode(actor, row, draw, member, self._gathering), f"pawl-{secrets.token_hex(16)}"
-        self._models[key] = ChatModel(episode.answer, _MODEL, actor.encoder.renderer.tokenizer)
+        self._models[key] = ChatModel(episode.answer, lambda asked: asked or _MODEL, actor.encoder.renderer.tokenizer)
         on_crossing = partial(asyncio.get_running_loop().call_soon_threadsafe, episode.abort, RunError(_CROSSED))
         running = asyncio.run_coroutine_threadsafe(self._run(row, key, on_crossing), _agents_loop())
         try:
@@ -84,7 +85,7 @@ class AgentEndpoint:
         ) as client:
             try:
                 return Outcome(await self._agent(client, deepcopy(dict(row.values))))
-            except (Exception, SystemExit, asyncio.CancelledError) as error:  # nobody waits for a task that pawl ended
+            except BaseException as error:  # also its cancellation: nobody waits for an agent that pawl has ended
                 return Outcome(error=error)
 
     def _admit(self, request: Request) -> ChatModel:
@@ -94,7 +95,7 @@ class AgentEndpoint:
         return model
 
     async def _list_models(self, request: Request) -> Response:
-        card = {"id": self._admit(request).name, "object": "model", "created": 0, "owned_by": "pawl"}
+        card = {"id": self._admit(request).name_for(""), "object": "model", "created": 0, "owned_by": "pawl"}
         return JSONResponse({"object": "list", "data": [card]})
 
 
@@ -105,7 +106,14 @@ def _agents_loop() -> asyncio.AbstractEventLoop:
     It lasts as long as the process, as do the locks and clients that an agent's module has tied to it.
     """
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="pawl-agents", daemon=True).start()
+    loop.set_default_executor(DaemonPool())
+
+    def run() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # from any task, they end `run_forever` as well as that task
+                loop.run_forever()
+
+    threading.Thread(target=run, name="pawl-agents", daemon=True).start()
     return loop
 
 

@@ -6,7 +6,6 @@ import reprlib
 from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
 from typing import Any
 
 from pawl.agents.blame import blames_the_policy, mistake_in
@@ -42,6 +41,9 @@ class _Call:
     """What the agent was told."""
     said: str
 
+    def leads_to(self, messages: Sequence[Message]) -> bool:
+        return len(self.messages) < len(messages) and messages[: len(self.messages)] == self.messages
+
 
 class Gathering:
     """Calls trickle in over HTTP. Those that come close together start together, so equal answers still run once."""
@@ -74,12 +76,13 @@ class AgentEpisode:
         """How often each prompt has been, by its hash."""
         self._calls: list[_Call] = []
         self._unfollowed: list[_Call] = []
-        """Those that have been answered since the agent last made one."""
+        """Those that the agent has not gone on from. If it makes one call at a time, that is the last."""
+        self._is_parallel = False
         self._limit: tuple[Ending, str] | None = None
         """What its latest call was refused for."""
         self._sampling: set[asyncio.Task[Piece]] = set()
         self._cache_keys: list[int] = []
-        self._aborted: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+        self._aborted: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
         self._is_over = False
         self._clock, self._seconds_left = asyncio.timeout(None), actor.limits.max_seconds
 
@@ -102,7 +105,7 @@ class AgentEpisode:
             raise self._aborted.result()
         return self._concluded(agent.result())
 
-    def abort(self, error: Exception) -> None:
+    def abort(self, error: BaseException) -> None:
         """For what must stop the run, and that the agent might catch."""
         if not self._aborted.done():
             self._aborted.set_result(error)
@@ -117,7 +120,9 @@ class AgentEpisode:
         if number + body.n > most:
             self._limit = "max_turns", f"the agent asked for more than env.max_turns, which is {most}"
             raise Refusal(f"This episode has had its {most} turns (env.max_turns).")
-        self._limit, self._unfollowed = None, []
+        self._limit, self._is_parallel = None, self._is_parallel or bool(self._sampling)
+        messages = messages_of(body)
+        self._unfollowed = [call for call in self._unfollowed if self._is_parallel and not call.leads_to(messages)]
         # By the prompt, so that a seed does not depend on the order in which calls side by side arrive.
         name = hash(prompt.ids)
         repeats = range(self._asked[name], self._asked[name] + body.n)
@@ -139,7 +144,10 @@ class AgentEpisode:
             self._set_clock()
             for task in tasks:
                 task.cancel()
-        if any(task.cancelled() or task.exception() for task in tasks):
+        for task in tasks:
+            if not task.cancelled() and (error := task.exception()):
+                self.abort(error)
+        if self._is_over or self._aborted.done():
             raise over
         for task in tasks:
             yield task.result()
@@ -155,18 +163,14 @@ class AgentEpisode:
         request = Request(prompt.ids, prompt.held(params), actor.slot, seed, self._draw, key)
         self._cache_keys.append(key)
         await self._gathering.wait()
-        try:
-            turn = await actor.sampler.sample(request)
-        except Exception as error:
-            self.abort(error)
-            raise
+        turn = await actor.sampler.sample(request)
         others = [dict(list(top.items())[: body.top_logprobs]) for top in turn.top_logprobs]
         reader = Reader(index, prompt.ids, request.params, renderer, body, seed)
         piece = reader.read(turn.sampled_ids, turn.logprobs, others, turn.stop_reason)
         messages = messages_of(body)
         call = _Call(number + index, body, messages, key, turn, piece, said(renderer, messages, turn))
         for earlier in self._calls:
-            if len(earlier.messages) < len(messages) and messages[: len(earlier.messages)] == earlier.messages:
+            if earlier.leads_to(messages):
                 actor.sampler.forget(earlier.cache_key)  # this call's cache holds what is still of use
         self._calls.append(call)
         self._unfollowed.append(call)
@@ -191,7 +195,8 @@ class AgentEpisode:
             mistakes = [mistake_in(call.body, call.piece, call.said) for call in self._unfollowed]
             if mistake := next(filter(None, mistakes), None):
                 return self._forfeited(episode, "policy_error", f"{mistake}, and {raised}")
-            if self._calls and blames_the_policy(error, [call.piece.text for call in self._calls]):
+            answers = [call.piece.text for call in self._unfollowed if not call.piece.calls]
+            if self._calls and blames_the_policy(error, answers):
                 return self._forfeited(episode, "policy_error", raised)
             return unscored(episode, EnvFailure(raised), self._actor, self._row)
         reward = self._as_reward(outcome.value)
@@ -232,11 +237,16 @@ def _new_messages(calls: Sequence[_Call]) -> list[list[Message]]:
     for call in calls:
         messages = call.messages[:-1] if prefill_of(call.messages) else call.messages
         gists = list(map(_gist, messages))
-        shared = [takewhile(lambda pair: pair[0] == pair[1], zip(gists, one, strict=False)) for one in conversations]
-        new.append(list(messages[max((len(list(pairs)) for pairs in shared), default=0) :]))
+        shown = max((_shared_length(gists, earlier) for earlier in conversations), default=0)
+        new.append(list(messages[shown:]))
         told = ChatMessage(role="assistant", content=call.piece.text, tool_calls=list(call.piece.calls))
         conversations.append([*gists, _gist(as_message(told))])
     return new
+
+
+def _shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
+    length = min(len(one), len(other))
+    return next((index for index in range(length) if one[index] != other[index]), length)
 
 
 def _gist(message: Message) -> tuple[Any, ...]:

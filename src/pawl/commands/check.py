@@ -82,7 +82,7 @@ def check(
         start, first_prompt = prepare(job), job.loop.run(_first_prompt(job))
     spec, encoder, train = job.spec, job.spec.encoder, job.splits.train
     lengths = [encoder.length(row) for row in train[:: math.ceil(len(train) / ROWS_COUNTED)]]
-    if not any(lengths) or (isinstance(job.config.env, CustomEnv) and is_agent(job.config.env)):  # rows are not prompts
+    if not any(lengths) or is_agent(job.config.env):  # the environment writes the prompts
         lengths = [len(first_prompt)]
     estimate = spec.estimate
     peak = _peak_memory(job, estimate, _size(start.first), min(max(lengths), encoder.limit))

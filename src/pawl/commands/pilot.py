@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pawl.commands.setup import Job
+from pawl.envs.custom import is_agent
 from pawl.errors import InputError, RunError
 from pawl.model.lora import Adapter, highest_rank
 from pawl.rollout import rollout_row
@@ -66,7 +67,8 @@ async def _cut_off(job: Job, runtime: ModelRuntime, draws: Sequence[int]) -> lis
 async def _has_room(job: Job, runtime: ModelRuntime, adapter: Adapter, limit: int) -> bool:
     """Beside every prompt, for each turn, in the model's context and in that of any server."""
     spec, rows = runtime.spec, job.splits.rows
-    if limit * job.config.env.max_turns >= spec.encoder.context:
+    turns = 2 if is_agent(job.config.env) else job.config.env.max_turns  # an agent's calls need not share a context
+    if limit * turns >= spec.encoder.context:
         return False
     try:
         if _runtime_for(runtime, limit).spec.encoder.too_long(rows) != spec.encoder.too_long(rows):

@@ -9,7 +9,7 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
-from pawl.config.envs import CustomEnv
+from pawl.config.envs import CustomEnv, EnvConfig
 from pawl.data.records import as_prompt
 from pawl.errors import InputError, RunError, did_you_mean
 from pawl.text import as_text
@@ -20,8 +20,8 @@ from pawl.usercode import layers, load_object, place_of, summary
 _STEP_KEYS = ("messages", "reward", "done")
 
 
-def is_agent(settings: CustomEnv) -> bool:
-    return any(map(inspect.iscoroutinefunction, layers(load_object(settings.use))))
+def is_agent(settings: EnvConfig) -> bool:
+    return isinstance(settings, CustomEnv) and any(map(inspect.iscoroutinefunction, layers(load_object(settings.use))))
 
 
 def load_agent(settings: CustomEnv) -> Callable[..., Any]:

@@ -66,8 +66,9 @@ def read_calls(message: str, names: Collection[str]) -> list[ToolCall | BadCall]
     return list(calls) if any(call.name in names for call in calls) else []
 
 
-def _typed(text: str, schema: dict[str, Any], definitions: dict[str, Any]) -> Any:
+def _typed(text: str, schema: dict[str, Any] | bool, definitions: dict[str, Any]) -> Any:
     """Templates print earlier calls as Python does, so models write `None` and `True` as well as JSON."""
+    schema = schema if isinstance(schema, dict) else {}  # `true` is a schema too
     options = [
         definitions.get(option.get("$ref", "").rpartition("/")[2], option) for option in schema.get("anyOf", [schema])
     ]

@@ -66,6 +66,9 @@ class EvalResult:
     floors: Mapping[Metric, float] = field(default_factory=dict)
     """What a forfeited episode counts as in those, for a metric with no range. Default: 0."""
 
+    def with_scores(self, metric: Metric, scores: Sequence[float | None], floor: float = 0.0) -> "EvalResult":
+        return EvalResult(self.groups, {**self.scores, metric: scores}, {**self.floors, metric: floor})
+
 
 async def evaluate(
     models: Sequence[EvalModel | EvalResult], eval_set: "EvalSet", metrics: Sequence[Metric] | None = None
@@ -89,9 +92,7 @@ async def evaluate(
     for metric in metrics:
         if metric.scorer.compares and len(results) > 1:
             before, after = await _rank(metric, results[0], results[-1], eval_set.context)
-            results[0] = replace(results[0], scores={**results[0].scores, metric: before})
-            results[-1] = replace(results[-1], scores={**results[-1].scores, metric: after})
-    for metric in alone:
+            results[0], results[-1] = results[0].with_scores(metric, before), results[-1].with_scores(metric, after)
         if metric.range is None:
             results = _with_forfeits_lowest(results, metric)
     return results
@@ -100,17 +101,17 @@ async def evaluate(
 def _with_forfeits_lowest(results: Sequence[EvalResult], metric: Metric) -> list[EvalResult]:
     """Where scores go below 0, a model must not gain by failing. So it gets the lowest that any of them earned."""
 
-    def forfeited(result: EvalResult) -> list[float]:
-        episodes = ([e for row in forms for e in result.groups[row.key].episodes] for forms in metric.prompts)
-        return [fmean(episode.is_forfeited for episode in own) for own in episodes]
+    def apart(result: EvalResult) -> Iterator[tuple[float | None, float]]:
+        """For each prompt, its score with forfeits as 0, and their share of its episodes."""
+        for score, forms in zip(result.scores.get(metric, ()), metric.prompts, strict=False):
+            share = fmean(episode.is_forfeited for row in forms for episode in result.groups[row.key].episodes)
+            yield None if score is None else score - share * result.floors.get(metric, 0.0), share
 
-    pairs = [list(zip(result.scores[metric], forfeited(result), strict=True)) for result in results]
-    floor = min([0.0, *(score or 0.0 for own in pairs for score, share in own if not share)])
-    lowered = []
-    for result, own in zip(results, pairs, strict=True):
-        change = floor - result.floors.get(metric, 0.0)
-        scores = [None if score is None else score + share * change for score, share in own]
-        lowered.append(EvalResult(result.groups, {**result.scores, metric: scores}, {**result.floors, metric: floor}))
+    earned = [score / (1 - share) for result in results for score, share in apart(result) if score and share < 1]
+    floor, lowered = min([0.0, *earned]), []
+    for result in results:
+        scores = [None if score is None else score + share * floor for score, share in apart(result)]
+        lowered.append(result.with_scores(metric, scores, floor) if scores else result)
     return lowered
 
 

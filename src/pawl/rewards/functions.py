@@ -60,7 +60,8 @@ class CallableReward(ABC):
                 values += outcome.scores
                 notes += _notes(outcome)
                 metrics += outcome.log.metrics
-        return Scores(values, notes, metrics, any(isinstance(one, Failed) or one.applies for one in outcomes))
+        applies = any(isinstance(one, Failed) or one.applies for one in outcomes)
+        return Scores(values, notes, metrics, abstains=() if applies else range(len(values)))
 
     async def _outcomes(self, group: Group, state: TrainerState) -> list[Returned | Failed]:
         """One for the whole group, or one for each episode."""

@@ -91,7 +91,7 @@ def _unique(name: str, taken: set[str]) -> str:
 class EnvTotal:
     """An episode that was paid nothing earns 0. Were it unscored, failing would be better than a low reward.
 
-    An agent's None means what a reward function's does.
+    An agent that returned None leaves its episode to the other rewards.
     """
 
     range = None
@@ -110,7 +110,9 @@ class EnvTotal:
             None if episode.turns and not episode.turn_rewards else sum(filter(None, episode.turn_rewards), 0.0)
             for episode in group.episodes
         ]
-        return Scores(totals, [{} for _ in totals], applies=any(total is not None for total in totals))
+        return Scores(
+            totals, [{} for _ in totals], abstains=[index for index, total in enumerate(totals) if total is None]
+        )
 
 
 class Scorer:
@@ -158,29 +160,34 @@ class Scorer:
             part = replace(group, episodes=tuple(episodes[index] for index in live))
             results = await all_of(reward.score(part, context) for reward in wave)
             for reward, scores in zip(wave, results, strict=True):
-                for index, value, notes in zip(live, scores.values, scores.notes, strict=True):
-                    episodes[index] = _with(episodes[index], reward.name, value, notes, scores.applies)
+                for place, (index, value, notes) in enumerate(zip(live, scores.values, scores.notes, strict=True)):
+                    episodes[index] = _with(episodes[index], reward.name, value, notes, place not in scores.abstains)
                 for name, value in scores.metrics:
                     logged.setdefault(name, []).append(value)
-        episodes = [replace(episode, reward=_total(episode, rewards)) for episode in episodes]
-        lowest = self._lowest(rewards, [] if context.is_held_out else episodes)
-        return replace(
+        scored = replace(
             group,
-            episodes=tuple(replace(episode, **lowest) if episode.is_forfeited else episode for episode in episodes),
+            episodes=tuple(replace(episode, reward=_total(episode, rewards)) for episode in episodes),
             metrics={**group.metrics, **{name: fmean(values) for name, values in logged.items()}},
         )
+        return self.with_forfeits(scored, context)
 
-    def _lowest(self, rewards: Sequence[Reward], others: Sequence[Episode]) -> dict[str, Any]:
-        """What a forfeited episode earns: as much as the worst of `others`.
+    def with_forfeits(self, group: Group, context: RewardContext) -> Group:
+        """A forfeited episode earns as much as the worst of the others.
 
         If those tie, that would make failing as good as succeeding. It then earns the bottom of the range, or else 0.
         """
-        totals = {episode.reward: episode for episode in others if episode.reward is not None}
-        floor = self.range[0] if self.range else 0.0
-        if len(totals) > 1 or (totals and min(totals) <= floor):
-            return {"reward": min(totals), "rewards": totals[min(totals)].rewards}
-        ranges = ((reward, self.ranges[reward.name] or (0.0, 0.0)) for reward in rewards)
-        return {"reward": floor, "rewards": {one.name: bounds[one.spec.weight < 0] for one, bounds in ranges}}
+        others = {e.reward: e.rewards for e in group.episodes if e.reward is not None and not e.is_forfeited}
+        lowest = self.range[0] if self.range else 0.0
+        if others and not context.is_held_out and (len(others) > 1 or min(others) <= lowest):
+            lowest, parts = min(others), others[min(others)]
+        else:
+            parts = {reward.name: self._worst(reward) for reward in self.rewards_for(group.row)}
+        episodes = (replace(e, reward=lowest, rewards=parts) if e.is_forfeited else e for e in group.episodes)
+        return replace(group, episodes=tuple(episodes))
+
+    def _worst(self, reward: Reward) -> float:
+        low, high = self.ranges[reward.name] or (0.0, 0.0)
+        return high if reward.spec.weight < 0 else low
 
     def rewards_for(self, row: Row) -> list[Reward]:
         return [reward for reward in self.rewards if applies(reward.spec.when, row.values)]

@@ -67,7 +67,7 @@ class Service:
         body = await read_body(request, CompletionBody)
         snapshot, prompts = self.catalog.find(body.model), self.prompts.of_completion(body)
         sequences = self.answerer.plan(prompts, body, body.max_tokens, body.logprobs or 0, snapshot)
-        replies = Replies(body, body.model or self.catalog.default, self.tokenizer)
+        replies = Replies(body, self.catalog.name_for(body.model), self.tokenizer)
         return await respond(request, self.answerer.pieces(sequences, body), replies, body.stream)
 
     def chat(self, body: ChatBody) -> AsyncGenerator[Piece]:
@@ -77,7 +77,7 @@ class Service:
 
 
 def routes(service: Service, key: str | None) -> list[Route]:
-    model = ChatModel(service.chat, service.catalog.default, service.tokenizer)
+    model = ChatModel(service.chat, service.catalog.name_for, service.tokenizer)
 
     def admitted(request: Request) -> ChatModel:
         admit(request, key)

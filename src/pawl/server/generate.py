@@ -1,12 +1,13 @@
 """From a prompt to its answers: the models on offer, and the engine's output as it grows."""
 
 import asyncio
+import logging
 import secrets
 from collections.abc import AsyncGenerator
 from pathlib import Path
 from typing import Any
 
-from pawl.errors import InputError
+from pawl.errors import InputError, WarnOnce
 from pawl.model.lora import BASE, CONFIG_FILE, WEIGHTS_FILE, copy_adapter, load_adapter, tensors
 from pawl.model.policy import Policy
 from pawl.model.renderer import Renderer
@@ -17,6 +18,8 @@ from pawl.server.protocol import MAX_ANSWERS, LoadBody, Refusal, SamplingBody
 from pawl.server.reader import Piece, Reader
 from pawl.threads import ModelThread
 from pawl.types import Request, SamplingParams
+
+log = logging.getLogger(__name__)
 
 MAX_ADAPTERS = 64
 
@@ -29,7 +32,7 @@ class Catalog:
     ) -> None:
         """`base` names the weights in `root`. `folder` is the only place that requests can load adapters from."""
         self._policy, self._model_thread, self._base, self._context = policy, model_thread, base, context
-        self.folder = folder
+        self.folder, self._warn_once = folder, WarnOnce(log)
         self._fixed = {base: (Snapshot(BASE, 0), root)}
         self._loaded: dict[str, tuple[Snapshot, str]] = {}
 
@@ -41,8 +44,15 @@ class Catalog:
         """Serve this adapter for good, and to requests that name no model."""
         self._fixed = {name: (await self._model_thread(self._read, folder), str(folder))} | self._fixed
 
+    def name_for(self, asked: str) -> str:
+        """An agent runs unchanged, whichever model it asks for. But a name that may yet be loaded must be exact."""
+        if not asked or asked in self._fixed or self.folder:
+            return asked or self.default
+        self._warn_once("A request is for %r. Such requests are answered by %s.", asked[:100], self.default)
+        return self.default
+
     def find(self, name: str) -> Snapshot:
-        if entry := self._fixed.get(name or self.default) or self._loaded.get(name):
+        if entry := self._fixed.get(self.name_for(name)) or self._loaded.get(name):
             return entry[0]
         raise Refusal(f"The model `{name[:256]}` does not exist. This server has `{self.default}`.", 404, "model")
 

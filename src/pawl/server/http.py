@@ -31,8 +31,8 @@ Handler = Callable[[Request], Awaitable[Response]]
 class ChatModel:
     answer: Callable[[ChatBody], AsyncGenerator[Piece]]
     """It refuses what it can before the first piece. Closing the pieces abandons the answer."""
-    name: str
-    """For a request that gives none."""
+    name_for: Callable[[str], str]
+    """The model that answers, given the one that a request names."""
     tokenizer: Any
     store: responses.Store = field(default_factory=responses.Store)
 
@@ -43,14 +43,14 @@ def chat_routes(admit: Callable[[Request], ChatModel]) -> list[Route]:
     async def complete(request: Request) -> Response:
         model = admit(request)
         body = await read_body(request, ChatBody)
-        replies = Replies(body, body.model or model.name, model.tokenizer)
+        replies = Replies(body, model.name_for(body.model), model.tokenizer)
         return await respond(request, model.answer(body), replies, body.stream)
 
     async def create_response(request: Request) -> Response:
         model = admit(request)
         body = await read_body(request, responses.ResponsesBody)
         items = model.store.items(body)
-        reply = responses.Response(body, items, body.model or model.name, model.store)
+        reply = responses.Response(body, items, model.name_for(body.model), model.store)
         return await respond(request, model.answer(responses.as_chat(body, items)), reply, body.stream)
 
     return [route("/v1/chat/completions", complete), route("/v1/responses", create_response)]

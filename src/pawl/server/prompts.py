@@ -41,7 +41,7 @@ class Prompts:
         try:
             prompt = Prompt(self._renderer_for(body).encode(messages, tools))
             if body.must_call or body.answer_schema:
-                is_parallel = body.parallel_tool_calls and isinstance(body.tool_choice, str)
+                is_parallel = body.parallel_tool_calls and not body.tool_choice.is_named
                 grammar = self._renderer.grammar(prompt.ids, body.answer_schema, body.functions, is_parallel)
                 prompt = Prompt(prompt.ids, grammar)
         except InputError as error:

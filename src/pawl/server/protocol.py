@@ -80,7 +80,7 @@ class SamplingBody(Body):
     max_tokens: int | None = Field(None, ge=1)
     min_tokens: int = Field(0, ge=0)
     temperature: float = Field(1.0, ge=0, le=2)
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1)
     min_p: float = Field(0.0, ge=0, le=1)
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
@@ -143,6 +143,30 @@ class Tool(Body):
     function: Function
 
 
+class ToolChoice(Body):
+    mode: Literal["auto", "none", "required"] = "auto"
+    tools: list[Function] | None = None
+    """Those that may be called, if not all."""
+    is_named: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_any_form(cls, choice: Any) -> Any:
+        """The Responses API has the same forms, less a level of nesting."""
+        if not isinstance(choice, dict):
+            return {"mode": choice}
+        if choice.get("type") != "allowed_tools":
+            return {"mode": "required", "tools": [choice.get("function", choice)], "is_named": True}
+        return choice.get("allowed_tools", choice)
+
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _unnested(cls, tools: Any) -> Any:
+        if not isinstance(tools, list):
+            return tools
+        return [tool.get("function", tool) if isinstance(tool, dict) else tool for tool in tools]
+
+
 class FunctionCall(Body):
     name: str
     arguments: str = ""
@@ -175,7 +199,7 @@ class ChatBody(SamplingBody):
 
     messages: list[ChatMessage] = Field(min_length=1, max_length=2048, fail_fast=True)
     tools: list[Tool] = Field([], max_length=256, fail_fast=True)
-    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    tool_choice: ToolChoice = ToolChoice.model_construct()
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = ResponseFormat()
     continue_final_message: bool = False
@@ -187,14 +211,13 @@ class ChatBody(SamplingBody):
     @property
     def functions(self) -> dict[str, dict[str, Any]]:
         """Those that the answer may call, with their parameters."""
-        offered = {tool.function.name: tool.function.parameters for tool in self.tools}
-        if isinstance(self.tool_choice, Tool):
-            return {name: offered[name] for name in offered if name == self.tool_choice.function.name}
-        return {} if self.tool_choice == "none" else offered
+        offered, choice = {tool.function.name: tool.function.parameters for tool in self.tools}, self.tool_choice
+        allowed = offered.keys() if choice.tools is None else {function.name for function in choice.tools}
+        return {name: parameters for name, parameters in offered.items() if name in allowed and choice.mode != "none"}
 
     @property
     def must_call(self) -> bool:
-        return self.tool_choice not in ("auto", "none")
+        return self.tool_choice.mode == "required"
 
     @property
     def answer_schema(self) -> dict[str, Any] | None:

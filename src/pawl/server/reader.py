@@ -58,17 +58,22 @@ class Reader:
         if isinstance(self._body, ChatBody) and (functions := self._body.functions):
             calls = self._calls(text, self._body) if reason else []
             text = _before_calls(text, functions) if calls or not reason else text
-        start, self.tokens = self.tokens, len(sampled)
-        reasoning, text = reasoning[self._thought :], text[self._characters :]
-        self._thought, self._characters = self._thought + len(reasoning), self._characters + len(text)
-        tokens, finish = (
-            sampled[start:],
-            reason and ("length" if reason == "length" else "tool_calls" if calls else "stop"),
+        piece = Piece(
+            index=self._index,
+            prompt=self._prompt,
+            text=text[self._characters :],
+            reasoning=reasoning[self._thought :],
+            calls=calls,
+            tokens=sampled[self.tokens :],
+            logprobs=logprobs[self.tokens :],
+            top_logprobs=top_logprobs[self.tokens :] or [{}] * (len(sampled) - self.tokens),
+            is_first=not self.tokens,
+            finish_reason=_finish_reason(reason, bool(calls)),
         )
-        others = top_logprobs[start:] or [{}] * len(tokens)
-        return Piece(
-            self._index, self._prompt, text, reasoning, calls, tokens, logprobs[start:], others, not start, finish
-        )
+        self.tokens = len(sampled)
+        self._thought += len(piece.reasoning)
+        self._characters += len(piece.text)
+        return piece
 
     def _calls(self, text: str, body: ChatBody) -> list[ToolCall]:
         """None at all if one cannot be read. The client then gets the text."""
@@ -100,6 +105,12 @@ class Reader:
         if self._is_message:
             return self._renderer.answer(self._prompt, tuple(sampled))
         return self._renderer.continuation(self._prompt, sampled)
+
+
+def _finish_reason(reason: StopReason | None, has_calls: bool) -> str | None:
+    if reason in (None, "length"):
+        return reason
+    return "tool_calls" if has_calls else "stop"
 
 
 def _apart(message: str, is_whole: bool) -> tuple[str, str]:

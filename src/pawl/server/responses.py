@@ -83,14 +83,13 @@ def as_chat(body: ResponsesBody, items: Sequence[Item]) -> ChatBody:
     if other := next((tool for tool in body.tools if tool.get("type") != "function"), None):
         raise Refusal(f"Only tools of the type function are supported, not {other.get('type')!r:.60}.", param="tools")
     system = [{"role": "system", "content": body.instructions}] if body.instructions else []
-    choice = body.tool_choice
     chat = body.model_dump(
         include={"model", "parallel_tool_calls", "temperature", "top_p", "stream", "chat_template_kwargs"}
     )
     chat |= {
         "messages": system + _messages(items),
         "tools": [{"function": tool} for tool in body.tools],
-        "tool_choice": choice if isinstance(choice, str) else {"type": choice.get("type"), "function": choice},
+        "tool_choice": body.tool_choice,
         "response_format": {"type": body.text.format.get("type"), "json_schema": body.text.format},
         "max_completion_tokens": body.max_output_tokens,
     }

@@ -85,11 +85,12 @@ def with_hooks(config: Config, given: GivenHooks) -> tuple[Config, dict[str, Fun
     """The config with their names, and the functions among them by those names."""
     functions: dict[str, Function] = {}
 
-    def named(hook: Hook, index: int) -> str:
+    def named(hook: Hook, place: str, is_kept: bool) -> str:
+        """One that is not kept is saved under a name that nothing can import."""
         if isinstance(hook, str):
             code = CODE_IN_A_FILE.fullmatch(hook)
             return f"{user_path(code['file']).resolve()}:{code['name']}" if code else hook
-        use = name_for_a_config(hook, index)
+        use = name_for_a_config(hook, place, may_import=is_kept)
         functions[use] = hook
         return use
 
@@ -98,10 +99,10 @@ def with_hooks(config: Config, given: GivenHooks) -> tuple[Config, dict[str, Fun
         callbacks = [use for use in config.train.callbacks if not use.startswith(IN_MEMORY)]
     elif callable(callbacks) or isinstance(callbacks, str):
         callbacks = [callbacks]
-    changes: dict[str, Any] = {"callbacks": [named(hook, index) for index, hook in enumerate(callbacks, 2)]}
-    for index, (key, hook) in enumerate((("advantage", given.advantage), ("loss", given.loss))):
+    changes: dict[str, Any] = {"callbacks": [named(hook, str(index), False) for index, hook in enumerate(callbacks)]}
+    for key, hook in (("advantage", given.advantage), ("loss", given.loss)):
         if hook is not None:
-            changes[key] = named(hook, index)
+            changes[key] = named(hook, key, True)
     return config.changed(train=changes), functions
 
 

@@ -96,7 +96,8 @@ class RolloutScheduler:
         async with self._places:
             played = await rollout_row(actors, group.row, group.draw)
             parts = await all_of(self._scorer.score(part, RewardContext(state)) for part in played)
-        return replace(group, episodes=tuple(episode for part in (group, *parts) for episode in part.episodes))
+        episodes = tuple(episode for part in (group, *parts) for episode in part.episodes)
+        return self._scorer.with_forfeits(replace(group, episodes=episodes), RewardContext(state))
 
     def _most(self, group: Group) -> int:
         """The size that it may grow to."""

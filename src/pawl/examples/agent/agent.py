@@ -51,10 +51,10 @@ OPENING: list[Any] = [
 ]
 
 
-async def ask(client: AsyncOpenAI, question: str, model: str = "runs/agent") -> str:
+async def ask(client: AsyncOpenAI, question: str) -> str:
     messages: list[Any] = [*OPENING, {"role": "user", "content": question}]
     while True:
-        reply = await client.chat.completions.create(model=model, messages=messages, tools=TOOLS, temperature=0)
+        reply = await client.chat.completions.create(model="any", messages=messages, tools=TOOLS, temperature=0)
         message = reply.choices[0].message
         if not message.tool_calls:
             return message.content or ""
