@@ -103,7 +103,9 @@ class Episode:
     """Everything after that: the policy's messages, and the environment's between them."""
     turns: tuple[Turn, ...]
     turn_rewards: tuple[float | None, ...] = ()
-    """What the environment paid for each turn. Empty if an agent returned no reward."""
+    """What the environment paid for each turn."""
+    has_env_reward: bool = True
+    """False if an agent returned None, which leaves the episode to the other rewards."""
     ending: Ending | None = None
     is_forfeited: bool = False
     """The policy kept an agent from finishing. No reward is asked, and it earns the lowest."""

@@ -296,7 +296,10 @@ def test_only_a_failure_that_the_policy_caused_is_forfeited(agent, limits, endin
 )
 def test_a_forfeit_earns_the_group_s_lowest_and_never_ties_with_success(others, bounds, is_held_out, earned):
     forfeited = play(parsing)
-    paid = [replace(forfeited, ending=None, is_forfeited=False, turn_rewards=() if r is None else (r,)) for r in others]
+    paid = [
+        replace(forfeited, ending=None, is_forfeited=False, turn_rewards=(r,), has_env_reward=r is not None)
+        for r in others
+    ]
     scorer, context = Scorer([EnvReward(range=bounds)], RewardResources()), RewardContext(is_held_out=is_held_out)
     scored = asyncio.run(scorer.score(Group(0, row(), (forfeited, *paid)), context))
     assert [episode.reward for episode in scored.episodes] == [earned, *others]

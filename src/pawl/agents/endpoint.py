@@ -20,6 +20,7 @@ from pawl.agents.episode import AgentEpisode, Gathering, Outcome
 from pawl.errors import RunError
 from pawl.rollout import Actor
 from pawl.server.http import ChatModel, bind, chat_routes, listening, route
+from pawl.server.prompts import Prompts
 from pawl.server.protocol import Refusal
 from pawl.threads import DaemonPool
 from pawl.types import AgentGroup, Episode, Row
@@ -44,7 +45,7 @@ class AgentEndpoint:
         self._url: str | None = None
         self._models: dict[str, ChatModel] = {}
         """By the keys of the episodes that are under way."""
-        self._gathering = Gathering()
+        self._gathering, self._prompts_for = Gathering(), cache(Prompts)
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # unused, but each client would take 20 ms to load one
 
     @asynccontextmanager
@@ -61,7 +62,8 @@ class AgentEndpoint:
         await self._server.aclose()
 
     async def _play(self, row: Row, actor: Actor, draw: int, member: int) -> Episode:
-        episode, key = AgentEpisode(actor, row, draw, member, self._gathering), f"pawl-{secrets.token_hex(16)}"
+        prompts = self._prompts_for(actor.encoder.renderer, actor.encoder.context)
+        episode, key = AgentEpisode(actor, row, draw, member, prompts, self._gathering), f"pawl-{secrets.token_hex(16)}"
         self._models[key] = ChatModel(episode.answer, lambda asked: asked or _MODEL, actor.encoder.renderer.tokenizer)
         on_crossing = partial(asyncio.get_running_loop().call_soon_threadsafe, episode.abort, RunError(_CROSSED))
         running = asyncio.run_coroutine_threadsafe(self._run(row, key, on_crossing), _agents_loop())

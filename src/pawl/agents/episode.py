@@ -69,9 +69,9 @@ class Gathering:
 
 
 class AgentEpisode:
-    def __init__(self, actor: Actor, row: Row, draw: int, member: int, gathering: Gathering) -> None:
-        self._actor, self._row, self._draw, self._member, self._gathering = actor, row, draw, member, gathering
-        self._prompts = Prompts(actor.encoder.renderer, actor.encoder.context)
+    def __init__(self, actor: Actor, row: Row, draw: int, member: int, prompts: Prompts, gathering: Gathering) -> None:
+        self._actor, self._row, self._draw, self._member = actor, row, draw, member
+        self._prompts, self._gathering = prompts, gathering
         self._asked: Counter[int] = Counter()
         """How often each prompt has been, by its hash."""
         self._calls: list[_Call] = []
@@ -203,7 +203,8 @@ class AgentEpisode:
         if not self._calls or not math.isfinite(reward or 0):
             failure = EnvFailure(f"the agent returned {reward}" if self._calls else _NO_CALL)
             return unscored(episode, failure, self._actor, self._row)
-        return episode if reward is None else replace(episode, turn_rewards=(*[None] * (len(self._calls) - 1), reward))
+        earlier = (None,) * (len(self._calls) - 1)
+        return replace(episode, turn_rewards=(*earlier, reward), has_env_reward=reward is not None)
 
     def _forfeited(self, episode: Episode, ending: Ending, cause: str) -> Episode:
         warning = "%s  An episode earns the lowest reward: %s. Later ones are noted in rollouts.jsonl only."

@@ -89,10 +89,7 @@ def _unique(name: str, taken: set[str]) -> str:
 
 
 class EnvTotal:
-    """An episode that was paid nothing earns 0. Were it unscored, failing would be better than a low reward.
-
-    An agent that returned None leaves its episode to the other rewards.
-    """
+    """An episode that was paid nothing earns 0. Were it unscored, failing would be better than a low reward."""
 
     range = None
 
@@ -107,7 +104,7 @@ class EnvTotal:
 
     async def score(self, group: Group, context: RewardContext) -> Scores:
         totals = [
-            None if episode.turns and not episode.turn_rewards else sum(filter(None, episode.turn_rewards), 0.0)
+            sum(filter(None, episode.turn_rewards), 0.0) if episode.has_env_reward else None
             for episode in group.episodes
         ]
         return Scores(

@@ -94,14 +94,18 @@ def engine_options(model: ModelConfig, params: SamplingParams, rank: int, stalen
         "max_loras": staleness + 2,  # each version that can still be trained on, and one that it is compared with
         "logprobs_mode": f"{best_mode(params)}_logprobs",
         "generation_config": "vllm",
+        "structured_outputs_config": {"backend": "guidance"},  # the trainer must allow the very same tokens
     }
 
 
 def command_line(name: str, options: Mapping[str, Any]) -> str:
     words = ["vllm", "serve", name]
     for option, value in options.items():
-        if value is not None and value is not False:
-            words += [f"--{option.replace('_', '-')}", *([] if value is True else [str(value)])]
+        flag = f"--{option.replace('_', '-')}"
+        if isinstance(value, Mapping):
+            words += [word for key, inner in value.items() for word in (f"{flag}.{key}", inner)]
+        elif value is not None and value is not False:
+            words += [flag] if value is True else [flag, str(value)]
     return f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 {shlex.join(words)}"
 
 

@@ -3,6 +3,7 @@
 import inspect
 import json
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from pawl.errors import InputError
 from pawl.model.renderer import Renderer
@@ -26,6 +27,8 @@ class Prompt:
 class Prompts:
     def __init__(self, renderer: Renderer, context: int) -> None:
         self._renderer, self._context = renderer, context
+        self._encoded = lru_cache(maxsize=64)(self._encode)
+        """The episodes of a group often ask the same."""
 
     def of_completion(self, body: CompletionBody) -> list[Prompt]:
         """Text is taken as it is, control tokens included."""
@@ -36,10 +39,11 @@ class Prompts:
         return [self._checked(Prompt(tuple(ids), grammar)) for ids in prompts]
 
     def of_chat(self, body: ChatBody) -> Prompt:
-        messages, tools = messages_of(body), [tool.model_dump() for tool in body.tools]
-        self._require_short(len(json.dumps([messages, tools], ensure_ascii=False)))
+        tools = [tool.model_dump() for tool in body.tools]
+        asked = json.dumps([messages_of(body), tools, body.chat_template_kwargs], ensure_ascii=False)
+        self._require_short(len(asked))
         try:
-            prompt = Prompt(self._renderer_for(body).encode(messages, tools))
+            prompt = Prompt(self._encoded(asked))
             if body.must_call or body.answer_schema:
                 is_parallel = body.parallel_tool_calls and not body.tool_choice.is_named
                 grammar = self._renderer.grammar(prompt.ids, body.answer_schema, body.functions, is_parallel)
@@ -48,13 +52,14 @@ class Prompts:
             raise Refusal(str(error), param="messages") from None
         return self._checked(prompt)
 
-    def _renderer_for(self, body: ChatBody) -> Renderer:
-        if not body.chat_template_kwargs:
-            return self._renderer
+    def _encode(self, asked: str) -> Tokens:
+        messages, tools, variables = json.loads(asked)
+        if not variables:
+            return self._renderer.encode(messages, tools)
         parameters = inspect.signature(self._renderer.tokenizer.apply_chat_template).parameters
-        if reserved := sorted(parameters.keys() & body.chat_template_kwargs.keys()):
+        if reserved := sorted(parameters.keys() & variables.keys()):
             raise Refusal(f"chat_template_kwargs cannot set {reserved[0]}.", param="chat_template_kwargs")
-        return self._renderer.with_variables(body.chat_template_kwargs)
+        return self._renderer.with_variables(variables).encode(messages, tools)
 
     def _checked(self, prompt: Prompt) -> Prompt:
         if not prompt.ids:

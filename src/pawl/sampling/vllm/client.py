@@ -14,7 +14,16 @@ from typing import Any, TypeVar
 from pawl.config.schema import SamplingConfig
 from pawl.endpoint import Endpoint, Refused, Unavailable
 from pawl.errors import RunError
-from pawl.sampling.vllm.sampler import Completion, LoraRequest, Mode, Replica, SampleOn, find_mode, sampling_fields
+from pawl.sampling.vllm.sampler import (
+    FOR_GRAMMARS,
+    Completion,
+    LoraRequest,
+    Mode,
+    Replica,
+    SampleOn,
+    find_mode,
+    sampling_fields,
+)
 from pawl.threads import cancel
 from pawl.types import Request, SamplingParams, Tokens, Turn
 
@@ -232,6 +241,8 @@ class ClientPool:
                 finally:
                     self._busy[server] -= 1
         reasons = "".join(f"\n  {server.url}: {failure}." for server, failure in failures.items())
+        if request.params.grammar:
+            reasons += f"\nvLLM may have failed on a grammar. {FOR_GRAMMARS}"
         raise RunError(f"No server in sampling.urls answers, after {self._retries} more tries.{reasons}")
 
     async def unload(self, adapter: LoraRequest) -> bool:

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 _FILTERED_OUT = -9999.0
 _MOST_STOP_STRINGS = 4
+FOR_GRAMMARS = "For tool_choice and response_format, start it with --structured-outputs-config.backend guidance."
 
 
 @dataclass(frozen=True)
@@ -156,7 +157,7 @@ async def sample_turn(replica: Replica, request: Request, version: int, decode: 
 def _with_masks(turn: Turn, masks: tuple[bytes, ...]) -> Turn:
     """vLLM does not say what it allowed. With the same library, the same grammar allows the same tokens here."""
     if not all(mask[token // 8] >> token % 8 & 1 for token, mask in zip(turn.sampled_ids, masks, strict=True)):
-        raise RunError("vLLM did not keep to a grammar. Start it with --structured-outputs-config.backend guidance.")
+        raise RunError(f"vLLM did not keep to a grammar. {FOR_GRAMMARS}")
     return replace(turn, allowed=masks)
 
 
