@@ -129,7 +129,9 @@ def test_200_episodes_at_once_keep_their_own_turns_and_a_finished_one_s_key_is_r
         keys.append(client.api_key)
         number = len(keys) - 1
         await everyone.wait()
-        replies = await asyncio.gather(*(ask(client, f"say:{number} {side}") for side in "ab"))
+        http = openai.DefaultAsyncHttpxClient(verify=False, trust_env=False)
+        async with openai.AsyncOpenAI(base_url=client.base_url, api_key=client.api_key, http_client=http) as joined:
+            replies = await asyncio.gather(ask(client, f"say:{number} a"), ask(joined, f"say:{number} b"))
         assert [reply.content for reply in replies] == [f"{number} a", f"{number} b"]
         if number == 199:
             async with asyncio.timeout(60):

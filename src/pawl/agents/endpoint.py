@@ -3,7 +3,6 @@
 import asyncio
 import os
 import secrets
-import ssl
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -12,14 +11,16 @@ from copy import deepcopy
 from functools import cache, partial
 from typing import Any
 
+import httpx2
 import openai
+from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from pawl.agents.episode import AgentEpisode, Gathering, Outcome
 from pawl.errors import RunError
 from pawl.rollout import Actor
-from pawl.server.http import ChatModel, bind, chat_routes, listening, route
+from pawl.server.http import ChatModel, app_of, bind, chat_routes, listening, route
 from pawl.server.prompts import Prompts
 from pawl.server.protocol import Refusal
 from pawl.threads import DaemonPool
@@ -46,15 +47,15 @@ class AgentEndpoint:
         self._models: dict[str, ChatModel] = {}
         """By the keys of the episodes that are under way."""
         self._gathering, self._prompts_for = Gathering(), cache(Prompts)
-        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # unused, but each client would take 20 ms to load one
+        self._app = app_of([*chat_routes(self._admit), route("/v1/models", self._list_models, "GET")])
+        self._tls = httpx2.create_ssl_context()  # or each client would take 20 ms to load its own
 
     @asynccontextmanager
     async def open_group(self, row: Row, seed: int) -> AsyncIterator[AgentGroup]:
         if self._url is None:
             _allow_many_connections()
-            routes = [*chat_routes(self._admit), route("/v1/models", self._list_models, "GET")]
             bound = self._server.enter_context(bind("127.0.0.1", 0))
-            self._url = await self._server.enter_async_context(listening(routes, bound))
+            self._url = await self._server.enter_async_context(listening(self._app, bound))
         yield AgentGroup(row, partial(self._play, row))
 
     async def close(self) -> None:
@@ -65,22 +66,16 @@ class AgentEndpoint:
         prompts = self._prompts_for(actor.encoder.renderer, actor.encoder.context)
         episode, key = AgentEpisode(actor, row, draw, member, prompts, self._gathering), f"pawl-{secrets.token_hex(16)}"
         self._models[key] = ChatModel(episode.answer, lambda asked: asked or _MODEL, actor.encoder.renderer.tokenizer)
-        on_crossing = partial(asyncio.get_running_loop().call_soon_threadsafe, episode.abort, RunError(_CROSSED))
-        running = asyncio.run_coroutine_threadsafe(self._run(row, key, on_crossing), _agents_loop())
+        transport = _Transport(self._app, key, episode)
+        running = asyncio.run_coroutine_threadsafe(self._run(row, key, transport), _agents_loop())
         try:
             return await episode.follow(asyncio.wrap_future(running))
         finally:
             del self._models[key]
 
-    async def _run(self, row: Row, key: str, on_crossing: Callable[[], object]) -> Outcome:
-        async def check_the_caller(_: object) -> None:
-            if _playing.get() not in (None, key):
-                on_crossing()
-                raise RunError(_CROSSED)
-
+    async def _run(self, row: Row, key: str, transport: "_Transport") -> Outcome:
         _playing.set(key)
-        hooks = {"request": [check_the_caller]}
-        http = openai.DefaultAsyncHttpxClient(verify=self._tls, trust_env=False, event_hooks=hooks)
+        http = openai.DefaultAsyncHttpxClient(mounts={str(self._url): transport}, verify=self._tls, trust_env=False)
         # No timeout or retries: a call waits its turn in the sampler's queue, and a second try would be a second turn.
         async with openai.AsyncOpenAI(
             base_url=f"{self._url}/v1", api_key=key, http_client=http, timeout=None, max_retries=0
@@ -99,6 +94,21 @@ class AgentEndpoint:
     async def _list_models(self, request: Request) -> Response:
         card = {"id": self._admit(request).name_for(""), "object": "model", "created": 0, "owned_by": "pawl"}
         return JSONResponse({"object": "list", "data": [card]})
+
+
+class _Transport(httpx2.ASGITransport):
+    """The episode's own client reaches the server's routes with no socket, which saves a third of a call's cost."""
+
+    def __init__(self, app: Starlette, key: str, episode: AgentEpisode) -> None:
+        super().__init__(app)
+        self._key, self._episode, self._loop = key, episode, asyncio.get_running_loop()
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        if _playing.get() not in (None, self._key):
+            self._loop.call_soon_threadsafe(self._episode.abort, RunError(_CROSSED))
+            raise RunError(_CROSSED)
+        answering = asyncio.run_coroutine_threadsafe(super().handle_async_request(request), self._loop)
+        return await asyncio.wrap_future(answering)
 
 
 @cache
@@ -120,7 +130,7 @@ def _agents_loop() -> asyncio.AbstractEventLoop:
 
 
 def _allow_many_connections() -> None:
-    """Each episode holds both ends of one, and macOS starts a process with room for 256 files."""
+    """An agent with a client of its own holds both ends of one, and macOS starts a process with room for 256 files."""
     if os.name == "posix":
         import resource
 

@@ -155,7 +155,7 @@ async def serving(
     """Yields the server's address. `options` are settings of the `model` section."""
     if not all(map(find_spec, ("starlette", "uvicorn", "llguidance"))):
         raise InputError("pawl serve needs more packages: pip install 'pawl-rl[serve]'")
-    from pawl.server.app import Service, required_key, routes
+    from pawl.server.app import Service, build_app, required_key
     from pawl.server.http import bind, listening
 
     key, folder = required_key(host), None if adapters is None else user_path(adapters).absolute()
@@ -175,7 +175,7 @@ async def serving(
         vocabulary = policy.model.config.get_text_config().vocab_size
         answerer = Generator(builtin_sampler(spec, policy, model_thread, serving=True), renderer, context, vocabulary)
         service = Service(catalog, Prompts(renderer, context), answerer, renderer.tokenizer)
-        async with listening(routes(service, key), bound) as url:
+        async with listening(build_app(service, key), bound) as url:
             yield url
 
 

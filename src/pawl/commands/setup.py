@@ -196,7 +196,7 @@ def open_variant(job: Job, config: Config) -> Iterator[Job]:
 
 
 def open_agent(agent: Callable[..., Any]) -> EnvGroupBuilder:
-    if not all(map(find_spec, ("openai", "starlette", "uvicorn", "llguidance"))):
+    if not all(map(find_spec, ("openai", "httpx2", "starlette", "uvicorn", "llguidance"))):
         raise InputError("An agent needs more packages: pip install 'pawl-rl[agent]'", "env.use")
     from pawl.agents.endpoint import AgentEndpoint
 

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Any
 
+from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
@@ -13,7 +14,7 @@ from starlette.routing import Route
 from pawl.endpoint import is_loopback
 from pawl.errors import InputError
 from pawl.server.generate import Catalog, Generator
-from pawl.server.http import ChatModel, Handler, chat_routes, read_body, respond, route
+from pawl.server.http import ChatModel, Handler, app_of, chat_routes, read_body, respond, route
 from pawl.server.prompts import Prompts
 from pawl.server.protocol import ChatBody, CompletionBody, LoadBody, Refusal, UnloadBody
 from pawl.server.reader import Piece
@@ -76,7 +77,7 @@ class Service:
         return self.answerer.pieces(self.answerer.plan([prompt], body, max_tokens, top_logprobs, snapshot), body)
 
 
-def routes(service: Service, key: str | None) -> list[Route]:
+def build_app(service: Service, key: str | None) -> Starlette:
     model = ChatModel(service.chat, service.catalog.name_for, service.tokenizer)
 
     def admitted(request: Request) -> ChatModel:
@@ -98,4 +99,4 @@ def routes(service: Service, key: str | None) -> list[Route]:
         *chat_routes(admitted),
     ]
     adapters = [guarded("/v1/load_lora_adapter", service.load), guarded("/v1/unload_lora_adapter", service.unload)]
-    return always + adapters if service.catalog.folder else always
+    return app_of(always + adapters if service.catalog.folder else always)

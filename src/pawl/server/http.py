@@ -56,6 +56,13 @@ def chat_routes(admit: Callable[[Request], ChatModel]) -> list[Route]:
     return [route("/v1/chat/completions", complete), route("/v1/responses", create_response)]
 
 
+def app_of(routes: Sequence[Route]) -> Starlette:
+    async def absent(_: Request, error: Any) -> Response:
+        return JSONResponse({"detail": error.detail}, error.status_code)
+
+    return Starlette(routes=routes, exception_handlers={HTTPException: absent})
+
+
 def route(path: str, handler: Handler, method: str = "POST") -> Route:
     async def endpoint(request: Request) -> Response:
         try:
@@ -128,13 +135,8 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 @asynccontextmanager
-async def listening(routes: Sequence[Route], bound: socket.socket) -> AsyncIterator[str]:
+async def listening(app: Starlette, bound: socket.socket) -> AsyncIterator[str]:
     """Yields the address. Requests that are under way at the end are cut off, and clients can send them elsewhere."""
-
-    async def absent(_: Request, error: Any) -> Response:
-        return JSONResponse({"detail": error.detail}, error.status_code)
-
-    app = Starlette(routes=routes, exception_handlers={HTTPException: absent})
     options = uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none", timeout_keep_alive=30)
     server = uvicorn.Server(options)
     bound.listen(options.backlog)
