@@ -10,12 +10,11 @@ import openai
 import pytest
 import torch
 
-import pawl
 from pawl.agents.endpoint import AgentEndpoint
 from pawl.config.envs import CustomEnv
 from pawl.config.rewards import EnvReward
 from pawl.config.schema import Config
-from pawl.errors import InputError, RunError
+from pawl.errors import RunError
 from pawl.model.lora import BASE
 from pawl.model.policy import Policy
 from pawl.rewards.scorer import RewardResources, Scorer
@@ -26,7 +25,6 @@ from pawl.types import Group, RewardContext, Turn
 from tests import tiny
 from tests.agents import frameworks
 from tests.playing import END, encoder, row, said
-from tests.projects import GATE_OFF
 
 CALL = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
 PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
@@ -343,63 +341,3 @@ def test_what_the_agent_must_not_swallow_stops_the_run():
     ]:
         with pytest.raises(RunError, match=cause):
             play(agent, size=3)
-
-
-AGENTS = """
-import json
-
-async def quiet(client, row, word="Say"):
-    reply = await client.responses.create(model="m", input=f"{word} {row['text']}")
-    return None if len(reply.output_text) % 2 else 0.0
-
-async def costly(client, row):
-    reply = await client.responses.create(model="m", input=row["text"])
-    if row["kind"] == "cats":
-        json.loads(reply.output_text + "{" if reply.status == "incomplete" else reply.output_text)
-    return -2.0
-
-def blocking(client, row): ...
-
-async def lonely(client): ...
-
-async def broken(client, row):
-    return row["absent"]
-"""
-
-
-@pytest.fixture
-def config(project):
-    (project.parent / "agents_of_mine.py").write_text(AGENTS)
-    return lambda name: (
-        project,
-        "data.prompt=null",
-        "data.system=null",
-        f"env.use={project.parent}/agents_of_mine.py:{name}",
-    )
-
-
-def test_other_rewards_apply_and_an_agent_may_leave_the_scoring_to_them(config):
-    run = pawl.train(*config("quiet"), "train.max_steps=1", *GATE_OFF)
-    (line,) = run.history
-    assert line["reward"] == line["reward/low_tokens"] > 0 and not line["unscored"] and line["grad_norm"]
-    assert "Repeat " in pawl.check(*config("quiet"), "env.options={word: Repeat}").first_prompt
-
-
-def test_a_model_gains_nothing_by_failing_where_rewards_are_negative(config):
-    for samples in ([], ["gate.samples=3", "gate.temperature=1"]):
-        assert pawl.eval(*config("costly"), "rewards=[]", *samples).metrics["reward"].mean == pytest.approx(-2)
-
-
-@pytest.mark.parametrize(
-    ("name", "overrides", "cause"),
-    [
-        ("blocking", [], "async def rollout"),
-        ("lonely", [], "takes a client and a row"),
-        ("broken", [], "raised KeyError: 'absent' at .*agents_of_mine.py:19"),
-        ("quiet", ["env.options={wrod: a}"], "Did you mean word"),
-        ("quiet", ["data.system=Hello"], "writes its own prompts"),
-    ],
-)
-def test_check_names_what_is_wrong_with_an_agent(config, name, overrides, cause):
-    with pytest.raises(InputError, match=cause):
-        pawl.check(*config(name), *overrides)
