@@ -46,6 +46,12 @@ def test_other_rewards_apply_and_an_agent_may_leave_the_scoring_to_them(config):
     assert "Repeat " in pawl.check(*config("quiet"), "env.options={word: Repeat}").first_prompt
 
 
+def test_a_step_s_line_counts_the_forfeited(config, caplog):
+    caplog.set_level("INFO", "pawl")
+    (line,) = pawl.train(*config("costly"), "train.max_steps=1", "train.prompts_per_step=8", *GATE_OFF).history
+    assert 0 < line["forfeited"] < 64 and f"forfeited {line['forfeited']}" in caplog.text
+
+
 def test_a_model_gains_nothing_by_failing_where_rewards_are_negative(config):
     for samples in ([], ["gate.samples=3", "gate.temperature=1"]):
         assert pawl.eval(*config("costly"), "rewards=[]", *samples).metrics["reward"].mean == pytest.approx(-2)

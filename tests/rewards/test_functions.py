@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from pawl.errors import InputError
+from pawl.rewards.audit.junk import answer_columns
 from pawl.rewards.decorator import reward
 from tests.rewards.scoring import OPENING, row, score, scorer, totals
 
@@ -171,3 +172,5 @@ def test_a_function_with_verl_s_signature_gets_verl_s_columns_and_may_return_a_d
     assert totals([compute_score], ["4", "5"], answer="5", **values) == [0, 2]
     with scorer(compute_score) as scoring, pytest.raises(InputError, match=r"reward_model\.ground_truth"):
         scoring.check([row(**values)])
+    nested = row(reward_model={"ground_truth": "4"}, **values)
+    assert answer_columns(nested, scoring, ()) == ["reward_model.ground_truth"]

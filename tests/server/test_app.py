@@ -180,6 +180,12 @@ def test_adapters_load_only_from_the_named_folder(http, folder, tmp_path):
         ("completions", {"prompt": "a", "structured_outputs": {"grammar": "start: absent"}}, 400, "cannot be held"),
         ("chat/completions", {"messages": HELLO, "tool_choice": "required"}, 400, "not among the tools"),
         ("chat/completions", {"messages": HELLO, "tools": [{"function": {}}]}, 400, "tools.0.function.name"),
+        (
+            "chat/completions",
+            {"messages": HELLO, "response_format": {"type": "json_schema"}},
+            400,
+            "json_schema.schema",
+        ),
         ("responses", {"input": "a", "tools": [{"type": "web_search"}]}, 400, "web_search"),
         ("responses", {"input": "a", "previous_response_id": "resp_1"}, 404, "No response"),
         ("chat/completions", {"messages": HELLO, "chat_template_kwargs": {"chat_template": "a"}}, 400, "cannot set"),

@@ -25,7 +25,7 @@ _FAULTS_OF_A_MODEL = {
 def mistake_in(body: ChatBody, piece: Piece, said: str) -> str | None:
     """What is wrong with an answer, as far as its request can tell."""
     if piece.finish_reason == "length":
-        return "an answer was cut off"
+        return "an answer was cut off by sampling.max_completion_length or the context"
     functions = body.functions
     for call in read_calls(said, functions) if functions else ():
         if isinstance(call, BadCall):

@@ -208,11 +208,12 @@ class AnswerFunction(CallableReward):
         return Call(deepcopy(columns | own))
 
 
-_VERL_COLUMNS = {
-    "ground_truth": ("reward_model.ground_truth", "ground_truth", "answer"),
-    "data_source": ("data_source",),
-    "extra_info": ("extra_info",),
-}
+_GROUND_TRUTH = ("reward_model.ground_truth", "ground_truth", "answer")
+_VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+
+
+def ground_truth_column(row: Row) -> str:
+    return next((name for name in _GROUND_TRUTH if column_value(row.values, name) is not None), _GROUND_TRUTH[0])
 
 
 class VerlFunction(CallableReward):
@@ -223,10 +224,10 @@ class VerlFunction(CallableReward):
         self.parameters = parameters_of(function, name)
 
     def check(self, rows: Sequence[Row]) -> None:
-        others = [name for name in self.parameters.required if name not in (*_VERL_COLUMNS, "solution_str")]
+        others = [name for name in self.parameters.required if name not in _VERL_ARGUMENTS]
         for row in rows:
-            if "ground_truth" in self.parameters.required and self._column(row, "ground_truth") is None:
-                require_column(row, "reward_model.ground_truth", self.name, " ground_truth or answer would do too.")
+            if "ground_truth" in self.parameters.required:
+                require_column(row, ground_truth_column(row), self.name, " ground_truth or answer would do too.")
             for column in others:
                 require_column(row, column, self.name)
 
@@ -234,16 +235,15 @@ class VerlFunction(CallableReward):
         (episode,) = map(_with_prefill_in_the_prompt, episodes)
         columns = self.parameters.columns_of(row)
         arguments = {name: columns[name] for name in self.parameters.named if name in columns}
-        arguments |= {name: self._column(row, name) for name in _VERL_COLUMNS} | {"solution_str": episode.answer}
-        info = arguments["extra_info"]
-        arguments["extra_info"] = (json_object(info) or info) if isinstance(info, str) else info or {}
+        info = column_value(row.values, "extra_info") or {}
+        arguments |= {
+            "data_source": column_value(row.values, "data_source"),
+            "solution_str": episode.answer,
+            "ground_truth": column_value(row.values, ground_truth_column(row)),
+            "extra_info": (json_object(info) or info) if isinstance(info, str) else info,
+        }
         accepted = {name: value for name, value in arguments.items() if self.parameters.accepts(name)}
         return Call(deepcopy(accepted), takes_mapping=True)
-
-    @staticmethod
-    def _column(row: Row, argument: str) -> Any:
-        values = (column_value(row.values, column) for column in _VERL_COLUMNS[argument])
-        return next((value for value in values if value is not None), None)
 
 
 def _with_prefill_in_the_prompt(episode: Episode) -> Episode:

@@ -77,6 +77,7 @@ def batch_metrics(groups: Sequence[Group], size: int) -> dict[str, Any]:
         "turns": sum(len(episode.turns) for episode in episodes),
         "tied_groups": sum(map(is_tied, groups)),
         "unscored": sum(episode.reward is None for episode in episodes),
+        "forfeited": sum(episode.is_forfeited for episode in episodes),
         "truncated_completions": sum(episode.is_truncated for episode in episodes),
     }
 
@@ -144,7 +145,9 @@ class Progress:
         if "groups" in metrics:
             parts.append(f"tied {metrics['tied_groups']}/{metrics['groups']}")
             parts += [
-                f"{key.replace('_', ' ')} {metrics[key]}" for key in ("unscored", "stale_dropped") if metrics[key]
+                f"{key.replace('_', ' ')} {metrics[key]}"
+                for key in ("unscored", "forfeited", "stale_dropped")
+                if metrics.get(key)
             ]
             parts.append(f"length {metrics['completion_tokens'] / metrics['episodes']:.1f}")
         return "  ".join(parts)

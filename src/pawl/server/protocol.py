@@ -178,7 +178,7 @@ class ToolCall(Body):
 
 
 class JsonSchema(Body):
-    value: dict[str, Any] = Field({}, alias="schema")
+    value: dict[str, Any] | None = Field(None, alias="schema")
 
 
 class ResponseFormat(Body):
@@ -231,6 +231,8 @@ class ChatBody(SamplingBody):
     def _is_consistent(self) -> Self:
         if self.must_call and not self.functions:
             raise Refusal("tool_choice asks for a function that is not among the tools.", param="tool_choice")
+        if self.response_format.type == "json_schema" and self.response_format.json_schema.value is None:
+            raise Refusal("A format of the type json_schema needs json_schema.schema.", param="response_format")
         if self.continue_final_message and self.messages[-1].role != "assistant":
             raise Refusal("continue_final_message needs the assistant's message last.", param="messages")
         if self.continue_final_message and (self.must_call or self.answer_schema):

@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pawl.config.rewards import FunctionReward, JsonReward, PythonTestsReward
+from pawl.config.rewards import JsonReward, PythonTestsReward
 from pawl.data.prompts import PROMPT_COLUMNS
 from pawl.data.records import column_value, find_column, plain_name
+from pawl.rewards.functions import AnswerFunction, GroupFunction, VerlFunction, ground_truth_column
 from pawl.rewards.scorer import Scorer
 from pawl.text import json_object
 from pawl.types import Row
@@ -52,7 +53,7 @@ def answer_columns(row: Row, scorer: Scorer, in_prompt: Collection[str]) -> list
     """
     columns = _declared_answers(scorer, row)
     is_from_a_server = row.task is not None  # which keeps its answers to itself
-    if not is_from_a_server and any(isinstance(reward.spec, FunctionReward) for reward in scorer.rewards_for(row)):
+    if not is_from_a_server and any(isinstance(one, AnswerFunction | GroupFunction) for one in scorer.rewards_for(row)):
         routing = (column for reward in scorer.rewards for column in reward.spec.when)
         taken = set(map(plain_name, (*PROMPT_COLUMNS, *in_prompt, *routing)))
         columns += filter(None, (find_column(row.values, name) for name in _USUAL_ANSWERS))
@@ -68,6 +69,7 @@ def compares_chosen_fields(row: Row, scorer: Scorer) -> bool:
 def _declared_answers(scorer: Scorer, row: Row) -> list[str]:
     specs = (reward.spec for reward in scorer.rewards_for(row) if not isinstance(reward.spec, PythonTestsReward))
     names = [name for spec in specs if (name := getattr(spec, "reference_column", None))]
+    names += [ground_truth_column(row) for reward in scorer.rewards_for(row) if isinstance(reward, VerlFunction)]
     return [find_column(row.values, name) or name for name in names]
 
 

@@ -41,7 +41,7 @@ def read_suite(cell: Any) -> Suite:
             cell = json.loads(cell)
     parts = cell if isinstance(cell, list | tuple) else [cell]
     if not all(isinstance(part, str) for part in parts):
-        raise ValueError("is not Python code, or a list of pieces of it")
+        raise ValueError("is not Python code, or a list of pieces of it. For inputs and outputs, set format: stdio")
     source = "\n".join(parts)
     tree = _parse(source)
     nodes = list(ast.walk(tree))
