@@ -46,7 +46,8 @@ async def with_agents_sdk(client, row):
 
 async def with_pydantic_ai(client, row):
     model = OpenAIChatModel("gpt-4o", provider=OpenAIProvider(base_url=str(client.base_url), api_key=client.api_key))
-    agent = pydantic_ai.Agent(model, tools=[stock], output_type=Verdict, model_settings={"parallel_tool_calls": False})
+    settings = {"parallel_tool_calls": False, "seed": sum(row["text"].encode())}
+    agent = pydantic_ai.Agent(model, tools=[stock], output_type=Verdict, model_settings=settings)
     agent.instrument = False
     result = await agent.run(row["text"], usage_limits=pydantic_ai.UsageLimits(request_limit=3))
     assert isinstance(result.output, Verdict)

@@ -43,7 +43,7 @@ class Parrot:
         line = self._tokenizer.decode(request.prompt_ids).rpartition("say:")[2].partition("<|end|>")[0]
         if line == "fail":
             raise RunError("The sampler has failed.")
-        await asyncio.sleep(0.6 if line == "slowly" else request.seed % 7 / 100)
+        await asyncio.sleep(1.1 if line == "slowly" else request.seed % 7 / 100)
         ids = (*self._tokenizer.encode(line, add_special_tokens=False), END)[: request.params.max_tokens]
         return Turn(request.prompt_ids, ids, (0.0,) * len(ids), 0, "eos" if ids[-1] == END else "length")
 
@@ -236,7 +236,7 @@ async def with_a_tool_that_is_down(client, row):
 
 
 async def with_a_sibling_that_goes_on(client, row):
-    await asyncio.gather(ask(client, "say:<tool_call>{oops", tools=TOOLS), ask(client, "say:slowly"))
+    await asyncio.gather(ask(client, "say:slowly"), ask(client, "say:<tool_call>{oops", tools=TOOLS))
     await ask(client, "say:slowly", {"role": "assistant", "content": "slowly"}, "say:on")
     raise KeyError
 
@@ -313,12 +313,12 @@ def test_only_the_agent_s_own_time_counts_against_its_limit():
         await asyncio.sleep(60)
 
     play(parsing)  # the client's modules load on first use
-    episode = play(waiting, max_seconds=1)
+    episode = play(waiting, max_seconds=2)
     assert (episode.ending, len(episode.turns)) == ("max_seconds", 2)
 
 
 def test_what_the_agent_must_not_swallow_stops_the_run():
-    shared = []
+    shared, everyone = [], asyncio.Barrier(3)
 
     async def swallowing(client, row):
         try:
@@ -328,7 +328,7 @@ def test_what_the_agent_must_not_swallow_stops_the_run():
 
     async def with_a_global_client(client, row):
         shared.append(client)
-        await ask(client, "say:mine")
+        await everyone.wait()
         await ask(shared[-1], "say:whose?")
 
     async def returning_text(client, row):

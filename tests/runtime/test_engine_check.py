@@ -110,7 +110,7 @@ def test_the_lines_follow_the_config_and_name_the_key_without_showing_it(project
     assert vllm_command(config, ModelSpec.of(config.model, config.sampling), 16, "http://127.0.0.1:8001") == (
         f'VLLM_API_KEY="$SAMPLER_KEY" VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 vllm serve {base} --host 127.0.0.1 '
         "--port 8001 --enable-lora --max-lora-rank 16 --max-loras 6 --logprobs-mode processed_logprobs "
-        "--generation-config vllm --dtype float32 --max-model-len auto"
+        "--generation-config vllm --structured-outputs-config.backend guidance --dtype float32 --max-model-len auto"
     )
     scratch = project.parent / "my runs; too"
     assert shlex.split(serve_command(config, scratch, "http://127.0.0.1:8001")) == [
