@@ -120,7 +120,7 @@ class AgentEpisode:
         if number + body.n > most:
             self._limit = "max_turns", f"the agent asked for more than env.max_turns, which is {most}"
             raise Refusal(f"This episode has had its {most} turns (env.max_turns).")
-        self._limit, self._is_parallel = None, self._is_parallel or bool(self._sampling)
+        self._limit, self._is_parallel = None, self._is_parallel or number > len(self._calls)
         messages = messages_of(body)
         self._unfollowed = [call for call in self._unfollowed if self._is_parallel and not call.leads_to(messages)]
         # By the prompt, so that a seed does not depend on the order in which calls side by side arrive.
