@@ -58,7 +58,7 @@ def train(model: str, judge: SlowJudge, steps: int, staleness: int) -> list[dict
             "run": {"dir": Path(folder) / "run", "merge": False, "save_steps": 0},
         }
         run = pawl.train(config, "train.audit=false", rows=rows(WORKLOAD, steps, AutoTokenizer.from_pretrained(model)))
-        return [json.loads(line) for line in (run.run_dir / "metrics.jsonl").read_text().splitlines()]
+        return run.history
 
 
 def main(model: str, steps: int, staleness: list[int]) -> None:

@@ -74,10 +74,8 @@ def write_project(source: Path, folder: Path) -> None:
 def run(options: argparse.Namespace) -> None:
     """The peer takes its few steps on the prompts of pawl's first ones. Its time does not depend on the reward."""
     result = pawl.train(options.folder / "snips.yaml", "run.merge=false")
-    metrics, rollouts = (
-        [json.loads(line) for line in (result.run_dir / f"{name}.jsonl").read_text().splitlines()]
-        for name in ("metrics", "rollouts")
-    )
+    metrics = result.history
+    rollouts = [json.loads(line) for line in (result.run_dir / "rollouts.jsonl").read_text().splitlines()]
     rows = [{"prompt": line["messages"][:-1]} for line in rollouts[::8]]
     dtype = hardware.dtype_name(hardware.choose_dtype("auto", DEVICE))
     trial = Trial("pawl", Workload(8, 0, 4, is_forced=False), dtype, 1 + options.peer_steps, rows=rows)

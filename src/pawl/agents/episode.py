@@ -4,8 +4,9 @@ import asyncio
 import math
 import reprlib
 from collections import Counter
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from pawl.agents.blame import blames_the_policy, mistake_in
@@ -128,13 +129,16 @@ class AgentEpisode:
         repeats = range(self._asked[name], self._asked[name] + body.n)
         self._asked[name] += body.n
         seeds = [derive_seed(self._actor.seed, self._draw, self._member, name, repeat) for repeat in repeats]
-        return self._pieces(body, prompt, number, seeds)
+        return self._pieces(partial(self._sample, body, messages, prompt, number), seeds)
 
-    async def _pieces(self, body: ChatBody, prompt: Prompt, number: int, seeds: Sequence[int]) -> AsyncGenerator[Piece]:
+    async def _pieces(
+        self, sample: Callable[[int, int], Coroutine[Any, Any, Piece]], seeds: Sequence[int]
+    ) -> AsyncGenerator[Piece]:
+        """`sample` is given the index and the seed of each choice."""
         over = Refusal("This episode is over.", 401)
         if self._is_over:
             raise over
-        tasks = [asyncio.create_task(self._sample(body, prompt, number, *choice)) for choice in enumerate(seeds)]
+        tasks = [asyncio.create_task(sample(index, seed)) for index, seed in enumerate(seeds)]
         self._sampling.update(tasks)
         self._set_clock()
         try:
@@ -152,7 +156,9 @@ class AgentEpisode:
         for task in tasks:
             yield task.result()
 
-    async def _sample(self, body: ChatBody, prompt: Prompt, number: int, index: int, seed: int) -> Piece:
+    async def _sample(
+        self, body: ChatBody, messages: Sequence[Message], prompt: Prompt, number: int, index: int, seed: int
+    ) -> Piece:
         """The run's settings decide how tokens are drawn. The agent's stop strings count, as its loop needs them."""
         actor, renderer, key = self._actor, self._actor.encoder.renderer, new_cache_key()
         params = replace(
@@ -167,7 +173,6 @@ class AgentEpisode:
         others = [dict(list(top.items())[: body.top_logprobs]) for top in turn.top_logprobs]
         reader = Reader(index, prompt.ids, request.params, renderer, body, seed)
         piece = reader.read(turn.sampled_ids, turn.logprobs, others, turn.stop_reason)
-        messages = messages_of(body)
         call = _Call(number + index, body, messages, key, turn, piece, said(renderer, messages, turn))
         for earlier in self._calls:
             if earlier.leads_to(messages):

@@ -77,9 +77,9 @@ class Reader:
 
     def _calls(self, text: str, body: ChatBody) -> list[ToolCall]:
         """None at all if one cannot be read. The client then gets the text."""
-        found, functions, calls = tools.read_calls(text, body.functions), body.functions, []
+        functions, calls = body.functions, []
         choose = random.Random(self._seed).choices
-        for call in found:
+        for call in tools.read_calls(text, functions):
             if isinstance(call, tools.BadCall):
                 return []
             function = FunctionCall(name=call.name, arguments=as_text(call.typed(functions.get(call.name, {}))))
