@@ -13,7 +13,11 @@ import typer
 from typer.core import TyperCommand
 
 import pawl
-from pawl.cli import show
+from pawl.cli.show import results as show
+from pawl.cli.show.audit import audit_summary
+from pawl.cli.show.check import check_summary
+from pawl.cli.show.parts import quoted, short
+from pawl.cli.show.verdict import report_summary
 from pawl.cli.terminal import NEGATIVE_VERDICT, terminal
 from pawl.text import printable
 
@@ -116,7 +120,7 @@ def check(config: ConfigFile, overrides: Overrides = None, json: Json = False) -
     with terminal(json) as present:
         settings = load(config, overrides)
         findings = pawl.check(settings)
-        present(findings.to_json(), show.check_summary(findings))
+        present(findings.to_json(), check_summary(findings))
 
 
 @command
@@ -132,7 +136,7 @@ def audit(
     with terminal(json) as present:
         settings = load(config, overrides)
         audit = pawl.audit(settings, pairs=pairs)
-        present(audit.to_json(), show.audit_summary(audit))
+        present(audit.to_json(), audit_summary(audit))
     raise typer.Exit(0 if audit.passed else NEGATIVE_VERDICT)
 
 
@@ -143,8 +147,8 @@ def sft(config: ConfigFile, overrides: Overrides = None, resume: Resume = False,
         check_early(config, overrides, resume, "sft")
         result = pawl.sft(config, *overrides or (), resume=resume)
         summary = [
-            f"\nadapter  {show.short(result.adapter)}",
-            f"try it   pawl sample {show.quoted(result.run_dir)} PROMPT",
+            f"\nadapter  {short(result.adapter)}",
+            f"try it   pawl sample {quoted(result.run_dir)} PROMPT",
         ]
         present({"run_dir": result.run_dir, "adapter": result.adapter}, summary)
 
@@ -286,7 +290,7 @@ def report(
     """Write one offline HTML page about a run, or compare several."""
     with terminal(json) as present:
         report = pawl.report(*runs, output=output)
-        present(asdict(report), show.report_summary(report))
+        present(asdict(report), report_summary(report))
 
 
 @command
