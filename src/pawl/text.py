@@ -165,6 +165,29 @@ def excerpt(text: str, length: int = 80, *, ending: bool = False) -> str:
     return "..." + line[3 - length :] if ending else line[: length - 3] + "..."
 
 
+def shared_ends(first: str, second: str) -> tuple[int, int]:
+    """How many characters two texts have in common at their start, and after that at their end."""
+
+    def shared(one: str, other: str) -> int:
+        differing = (place for place, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+        return next(differing, min(len(one), len(other)))
+
+    start = shared(first, second)
+    return start, shared(first[start:][::-1], second[start:][::-1])
+
+
+def contrasted(first: str, second: str, length: int = 80) -> tuple[str, str]:
+    """One line of each text, from the same place, with the first difference in view."""
+    one, other = (" ".join(text.split()) for text in (first, second))
+    if one == other and first != second:  # they differ only in white space, so that is spelled out
+        one, other = (json.dumps(text, ensure_ascii=False) for text in (first, second))
+    start = shared_ends(one, other)[0]
+    if start > length // 2 and max(len(one), len(other)) > length:
+        one, other = ("..." + line[start - length // 4 :] for line in (one, other))
+    one, other = (line if len(line) <= length else line[: length - 3] + "..." for line in (one, other))
+    return one, other
+
+
 def as_text(value: Any) -> str:
     """Anything else as JSON. Half of a character, which no tokenizer takes, becomes `?`."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

@@ -3,8 +3,6 @@
 import importlib
 import json
 import pkgutil
-from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal
@@ -26,7 +24,7 @@ from pawl.data.prompts import Templates
 from pawl.data.readers import read_records
 from pawl.errors import InputError, did_you_mean
 from pawl.files import user_path, write_text
-from pawl.runs.report.page import Findings, page_of, write_page
+from pawl.runs.report.page import Report, page_of, sole_writer, write_page
 from pawl.runs.report.reading import read_runs
 
 _SCHEMA = ".config.schema.json"
@@ -136,23 +134,17 @@ def _validate(ledger: Ledger) -> None:
         raise InputError("\n".join(problems)) from None
 
 
-@dataclass(frozen=True)
-class Report:
-    path: Path
-    runs: Sequence[Findings]
-
-
 def report(*runs: str | Path, output: str | Path | None = None) -> Report:
     """Write the page: by default `report.html` in the run folder, or `comparison.html` here for several runs."""
     folders = list({(path := user_path(run)).resolve(): path for run in runs}.values())
     if not folders:
         raise InputError("Name at least one run folder.")
-    read = [run for folder in folders for run in read_runs(folder)]
-    path = user_path(output or (page_of(folders[0], read) if len(folders) == 1 else "comparison.html"))
+    path = user_path(output or (page_of(folders[0]) if len(folders) == 1 else "comparison.html"))
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():  # so that a slip cannot replace a log
         raise InputError("The report is one HTML file. Give a file name that ends in .html.", str(path))
     try:
-        return Report(path.absolute(), write_page(read, path))
+        with sole_writer(path):
+            return write_page([run for folder in folders for run in read_runs(folder)], path)
     except OSError as error:
         fix = "Check the permissions, or choose another place with --output."
         raise InputError(

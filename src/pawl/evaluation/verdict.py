@@ -90,7 +90,9 @@ def disagreements(training: TrainingReward, metric: PairedScores) -> tuple[Disag
     reward_gain, metric_gain = paid.differences, earned.differences
     gap = reward_gain / paid.width - metric_gain / earned.width
     rows = np.flatnonzero((reward_gain >= 0) & (metric_gain <= 0) & (gap > 0)).tolist()
-    shown = [(row, training.exchanges[row]) for row in sorted(rows, key=lambda row: -gap[row])[:ROWS_SHOWN]]
+    # Equal answers show nothing, though a noisy reward or an earlier turn can set their scores apart.
+    rows.sort(key=lambda row: (training.exchanges[row].before == training.exchanges[row].after, -gap[row]))
+    shown = [(row, training.exchanges[row]) for row in rows[:ROWS_SHOWN]]
     return tuple(
         Disagreement(seen.place, seen.prompt, seen.before, seen.after, float(reward_gain[row]), float(metric_gain[row]))
         for row, seen in shown

@@ -122,6 +122,8 @@ class Scorer:
         self.range = total_range(specs, list(self.ranges.values()))
         self.compares = any(isinstance(spec, JudgeReward) and spec.mode == "rank" for spec in specs)
         """Whether a score means something only beside the others in its group."""
+        self.last_failure: tuple[str, str] | None = None
+        """The reward, or `env`, that last left an episode unscored, and its error."""
 
     def check(self, rows: Iterable[Row]) -> None:
         """Raise InputError for a row that could not be scored."""
@@ -166,7 +168,11 @@ class Scorer:
             episodes=tuple(replace(episode, reward=_total(episode, rewards)) for episode in episodes),
             metrics={**group.metrics, **{name: fmean(values) for name, values in logged.items()}},
         )
-        return self.with_forfeits(scored, context)
+        scored = self.with_forfeits(scored, context)
+        for episode in scored.episodes:
+            if episode.reward is None:
+                self.last_failure = next(errors_in(episode.notes), self.last_failure)
+        return scored
 
     def with_forfeits(self, group: Group, context: RewardContext) -> Group:
         """A forfeited episode earns as much as the worst of the others.
@@ -208,6 +214,11 @@ class Scorer:
             for name in columns
         )
         return f"no reward applies to this row, where {facts}. Add a reward for it, or widen a `when`."
+
+
+def errors_in(notes: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each reward that failed on an episode, or `env`, with its error."""
+    return ((key.removesuffix("/error"), str(note)) for key, note in notes.items() if key.endswith("/error"))
 
 
 def _report_idle(reward: Reward, columns: dict[str, None]) -> None:

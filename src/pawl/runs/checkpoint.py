@@ -116,6 +116,12 @@ def newest_checkpoint(root: Path, is_needed: bool = True) -> tuple[Path, TrainSt
     return None
 
 
+def last_whole_checkpoint(root: Path) -> tuple[Path, TrainState] | None:
+    """The one that a resume would take. This changes nothing on the disk."""
+    read = ((folder, _read(folder)) for folder in reversed(checkpoint_folders(root)))
+    return next(((folder, state) for folder, state in read if isinstance(state, TrainState)), None)
+
+
 def _read(folder: Path) -> TrainState | Path:
     """Or the file that is damaged."""
     try:

@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -42,6 +44,9 @@ class RunFolder:
         self.audit = path / "audit.json"
         self.full_audit = path / ".full-audit.json"
         """`pawl audit`'s. It is hidden, so that a run can still begin here."""
+        self.report = path / "report.html"
+        self.heartbeat = path / ".heartbeat.json"
+        """There while a command works here, and after one was killed."""
         self._answers = path / "answers.jsonl"
         self._manifest = path / "run.json"
         self._gate = path / "gate.json"
@@ -122,12 +127,35 @@ class RunFolder:
         folders = (folder for folder in (self, self.warm_start()) if folder.manifest and not folder.failed_at_once())
         return next((folder.manifest for folder in folders), {})
 
+    @property
+    def seconds(self) -> float:
+        """How long commands have worked on this run, its warm start included. Time while it was stopped is not."""
+        warm_start = self.warm_start().seconds if self.sft.is_dir() else 0.0
+        known = [warm_start]
+        with suppress(InputError, LookupError, TypeError, ValueError):
+            known.append(float(read_json(self.heartbeat)["seconds"]))
+        with suppress(InputError, OSError, LookupError, TypeError, ValueError, OverflowError):
+            recorded = self.manifest.get("seconds")
+            known.append(warm_start + self._unrecorded_seconds() if recorded is None else float(recorded))
+        return max(filter(math.isfinite, known))
+
+    def _unrecorded_seconds(self) -> float:
+        """For a stored run, and for a round or an arm that has not ended."""
+        manifest = self.manifest
+        if manifest.get("status") == "finished":
+            started, finished = (datetime.fromisoformat(manifest[key]) for key in ("started", "finished"))
+            return (finished - started).total_seconds()
+        if self.heartbeat.exists():  # which has the exact figure
+            return 0.0
+        whole_lines = (self.path / "metrics.jsonl").read_bytes().split(b"\n")[:-1]
+        return sum(json.loads(line)["step_seconds"] for line in whole_lines)
+
     def record(self, **fields: Any) -> None:
         write_text(self._manifest, json.dumps({"format": FORMAT} | self.manifest | fields, indent=2) + "\n")
 
     @contextmanager
     def claimed(self, command: str, resume: bool) -> Iterator[None]:
-        """Be the folder's only writer, and leave in `status` how that ended."""
+        """Be the folder's only writer, and leave in `status` how that ended, and in `seconds` how long it took."""
         self.refuse_if_taken(command, resume)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -139,15 +167,19 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"Cannot write here: {error.strerror}. Choose another run.dir.", str(self.path)) from None
         with lock:
+            earlier, began = self.seconds, time.monotonic()
+
+            def end(**fields: Any) -> None:
+                self.record(**fields, seconds=round(earlier + time.monotonic() - began, 2))
+
             try:
                 yield
             except BaseException as error:
                 if self.manifest.get("status") == "running":
-                    reason = str(error) if isinstance(error, PawlError) else type(error).__name__
                     with suppress(OSError):  # a full disk must not hide why the run ended
-                        self.record(status="failed" if isinstance(error, Exception) else "interrupted", reason=reason)
+                        end(status="failed" if isinstance(error, Exception) else "interrupted", reason=_reason(error))
                 raise
-            self.record(status="finished", finished=now())
+            end(status="finished", finished=now())
 
     def read_verdict(self) -> Verdict | None:
         return Verdict.from_json(read_json(self._gate)) if self._gate.exists() else None
@@ -201,8 +233,18 @@ class RunFolder:
             if not resume and not self.failed_at_once():
                 fix = "Add --resume (in Python, resume=True), or set another run.name or run.dir."
                 raise InputError(f"There is a run here already. {fix}", str(self.path))
-        elif self.path.is_dir() and set(self.path.glob("[!.]*")) - {self.sft}:
+        elif self.path.is_dir() and set(self.path.glob("[!.]*")) - self._left_by_a_warm_start():
             raise InputError("This folder has other files in it. Choose an empty or new run.dir.", str(self.path))
+
+    def _left_by_a_warm_start(self) -> set[Path]:
+        return {self.sft, self.report} if self.warm_start().manifest else {self.sft}
+
+
+def _reason(error: BaseException) -> str:
+    """The text of an error that is not pawl's may hold a secret."""
+    if isinstance(error, OSError) and error.errno:
+        return f"{error.filename or 'A file operation failed'}: {os.strerror(error.errno)}."
+    return str(error) if isinstance(error, PawlError) else type(error).__name__
 
 
 def now() -> str:

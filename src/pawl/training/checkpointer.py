@@ -24,6 +24,7 @@ from pawl.model.lora import Adapter, Lora, choose_targets, digest, fresh_adapter
 from pawl.runs.checkpoint import BEST_FILE, OPTIMIZER_FILE, TrainState, save_checkpoint
 from pawl.runs.folder import RunFolder, now
 from pawl.runs.logs import Logs, Progress, log_sizes
+from pawl.runs.report.live import kept_current
 from pawl.runs.report.page import leave_report
 from pawl.runs.resume import ResumePoint, Settings, code_hashes
 from pawl.runs.saved_model import TEMPLATE_FILE, note_for, read_history, write_history, write_note
@@ -52,11 +53,17 @@ def first_adapter(config: Config, spec: ModelSpec) -> Adapter:
 
 
 @contextmanager
-def claimed_and_reported(folder: RunFolder, command: str, resume: bool) -> Iterator[None]:
-    """However the run ends, `report.html` then says so."""
+def claimed_and_reported(
+    folder: RunFolder, command: str, resume: bool, arguments: Sequence[str] = ()
+) -> Iterator[None]:
+    """`report.html` follows the run, and however that ends, it then says so.
+
+    `arguments` are what a resume must repeat and the settings do not hold, such as `--rounds 3`.
+    """
     with ExitStack() as afterwards, folder.claimed(command, resume):
         try:
-            yield
+            with kept_current(folder, command, arguments):
+                yield
         finally:
             if folder.manifest or folder.warm_start().manifest:  # if only that has begun, the report is its own
                 afterwards.callback(leave_report, folder.path)

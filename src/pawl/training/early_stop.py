@@ -11,7 +11,7 @@ from pawl.config.schema import Config
 from pawl.errors import CannotLearn, RunError
 from pawl.rewards.scorer import Scorer
 from pawl.runs.checkpoint import TrainState
-from pawl.text import number
+from pawl.text import excerpt, number
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +26,8 @@ class EarlyStopping:
         self._config, self._settings, self._range, self._total_steps = config, config.train, scorer.range, total_steps
         self._recent: deque[Mapping[str, Any]] = deque(maxlen=_STEPS_JUDGED)
         self._silent = {one.name for one in scorer.rewards if not one.spec.when and one.spec.use != "env"}
+        self._scorer = scorer
+        scorer.last_failure = None  # the audit's junk may have caused one
 
     def reason_to_finish(self, metrics: Mapping[str, Any], state: TrainState) -> str | None:
         """After each step. Lasting ties end a run well if they come from success, and as a failure otherwise."""
@@ -44,7 +46,7 @@ class EarlyStopping:
 
     def require_a_score(self, state: TrainState) -> None:
         if state.has_nothing_to_lose:
-            raise RunError(_why_unscored(self._config))
+            raise RunError(_why_unscored(self._config) + self._last_failure())
 
     def _require_enough_scores(self, metrics: Mapping[str, Any], state: TrainState) -> None:
         self._recent.append(metrics)
@@ -53,8 +55,15 @@ class EarlyStopping:
             self.require_a_score(state)
             raise RunError(
                 f"{unscored} of the last {episodes} episodes could not be scored, and train.max_unscored is "
-                f"{self._settings.max_unscored}. Their notes in rollouts.jsonl say why."
+                f"{self._settings.max_unscored}. Their notes in rollouts.jsonl say why.{self._last_failure()}"
             )
+
+    def _last_failure(self) -> str:
+        if self._scorer.last_failure is None:
+            return ""
+        name, error = self._scorer.last_failure
+        source = "the environment" if name == "env" else f'reward "{name}"'
+        return f"\nThe last error was from {source}: {excerpt(error, 400)}"
 
     def _warn_early(self, metrics: Mapping[str, Any], state: TrainState) -> None:
         self._silent = {name for name in self._silent if f"reward/{name}" not in metrics}

@@ -19,6 +19,7 @@ from pawl.model.lora import Adapter
 from pawl.model.renderer import SftTokenizer
 from pawl.runs.checkpoint import TrainState
 from pawl.runs.folder import RunFolder
+from pawl.runs.report.live import warm_start_kept_current
 from pawl.runs.resume import ResumePoint, Settings, check_resume, find_resume_point
 from pawl.runs.trackers import open_trackers
 from pawl.runtime.model import ModelRuntime
@@ -88,7 +89,7 @@ class WarmStart:
         if folder.manifest.get("status") == "finished":
             log.info("The warm start in %s is done.", folder.path)
             return await runtime.read_adapter(folder.adapter)
-        with folder.claimed("sft", resume=True):
+        with folder.claimed("sft", resume=True), warm_start_kept_current(folder):
             point = find_resume_point(folder, config, self.hashes, runtime.spec.base.revision, self.total_steps)
             point = point or ResumePoint(None, TrainState())
             begin_run(Settings(config, self.written), runtime, folder, "sft", self.hashes, start)

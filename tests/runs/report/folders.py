@@ -5,7 +5,7 @@ import math
 import random
 
 from pawl.config.raw import format_yaml
-from pawl.evaluation.verdict import PairedScores, decide
+from pawl.evaluation.verdict import Exchange, PairedScores, TrainingReward, decide
 from pawl.runs.folder import Round, RunFolder, write_ledger
 
 
@@ -70,10 +70,17 @@ def answer_line(number, before, after, text="An answer.", kind=None):
     return {"place": f"rows.jsonl:{number}", "type": kind} | sides
 
 
-def verdict_of(before, after, name="accuracy"):
+def verdict_of(before, after, name="accuracy", guards=None):
     """On 100 rows, of which these many are right."""
     old, new = ([float(row < right) for row in range(100)] for right in (before, after))
-    return decide([PairedScores(name, old, new, range=(0, 1))])
+    return decide([PairedScores(name, old, new, range=(0, 1))], guards)
+
+
+def gamed_verdict(before, after, guards=None):
+    """The reward rose and the accuracy fell on every row, where the models gave these answers."""
+    paid = PairedScores("reward", [0] * 50, [1] * 50, (0, 1))
+    training = TrainingReward(paid, [Exchange("rows:1", "Q", before, after)] * 50)
+    return decide([PairedScores("accuracy", [1] * 50, [0] * 50, (0, 1))], guards, training=training)
 
 
 def write_run(folder, steps=30, name="v1", status="finished", verdict=None, command="train", **changes):
@@ -84,6 +91,17 @@ def write_run(folder, steps=30, name="v1", status="finished", verdict=None, comm
     RunFolder(folder).record(command=command, status=status)
     if verdict:
         RunFolder(folder).write_verdict(verdict, [])
+    return folder
+
+
+def write_gated(folder, right, before=30, rows="these", metric="accuracy", guards=None, steps=2):
+    """A finished run whose model is right on the held-out rows in `right`, of 100."""
+    write_run(folder, steps, folder.name)
+    old, new = ([float(row in rows) for row in range(100)] for rows in (range(before), right))
+    verdict = decide([PairedScores(metric, old, new, range=(0, 1))], guards)
+    RunFolder(folder).write_verdict(verdict, map(answer_line, range(100), old, new))
+    RunFolder(folder).record(data={"confirm": rows})
+    RunFolder(folder).adapter.mkdir()
     return folder
 
 

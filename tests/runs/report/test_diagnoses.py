@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from pawl.evaluation.verdict import Exchange, PairedScores, TrainingReward, decide
+from pawl.evaluation.guards import Guard
 from pawl.runs.report.diagnoses import diagnose
 from pawl.runs.report.reading import read_run
-from tests.runs.report.folders import step_lines, verdict_of, write_lines, write_run
+from tests.runs.report.folders import gamed_verdict, step_lines, verdict_of, write_lines, write_run
 
 FLAT = {"reward": 0.4}
 SYMPTOMS = [
@@ -28,6 +28,19 @@ SYMPTOMS = [
     ("Episodes go stale", {"stale_dropped": 8}, "50%"),
     ("The trainer mostly waits", {"trainer_idle": 0.9, "step_seconds": 60}, "90%"),
 ]
+VERDICTS = {
+    "promoted": verdict_of(30, 70),
+    "worse": verdict_of(70, 30),
+    "gamed": gamed_verdict("right", "wrong"),
+    "vetoed": verdict_of(50, 52, guards={"length": Guard(False, 10, 90, 3, "They grew.")}),
+}
+MORE_OF_THE_SAME = ["raise train.target_kl", "stop here", "fine if the task"]
+CONTRADICTIONS = {
+    "promoted": ["is flat", "collapsed", "Go back", "do not reach", "gamed", "If they all fail"],
+    "worse": MORE_OF_THE_SAME,
+    "gamed": [*MORE_OF_THE_SAME, "is flat", "The reward fell", "do not reach", "partial credit"],
+    "vetoed": [*MORE_OF_THE_SAME, "is flat", "Raise sampling.max_completion_length"],
+}
 
 
 @pytest.fixture
@@ -79,14 +92,33 @@ def test_the_watch_rows_tell_gaming_from_gains_that_do_not_carry_over(diagnosed)
 
 
 def test_hacking_that_the_gate_found_comes_before_lesser_diagnoses(diagnosed):
-    paid = TrainingReward(
-        PairedScores("reward", [0] * 50, [1] * 50, (0, 1)), [Exchange("rows:1", "Q", "right", "wrong")] * 50
-    )
-    verdict = decide([PairedScores("accuracy", [1] * 50, [0] * 50, (0, 1))], training=paid)
-    assert list(diagnosed(verdict=verdict, **FLAT)) == ["The reward may be gamed", "The reward is flat"]
+    verdict = VERDICTS["gamed"]
+    assert list(diagnosed(verdict=verdict, truncated_prompts=1)) == ["The reward may be gamed", "Prompts are cut"]
+
+
+@pytest.mark.parametrize("verdict", VERDICTS)
+def test_no_advice_contradicts_the_verdict(diagnosed, verdict):
+    looks = [(0.3, 0.6), (0.3, 0.6)]
+    found = [one for _, changes, _ in SYMPTOMS for one in diagnosed(60, looks, VERDICTS[verdict], **changes).values()]
+    said = "\n".join(f"{one.title}. {one.fix}" for one in found)
+    assert "Answers go unscored" in said
+    assert [phrase for phrase in CONTRADICTIONS[verdict] if phrase in said] == []
+    assert any(one.is_serious for one in found) == (verdict != "promoted")
+
+
+def test_a_guard_s_veto_is_a_diagnosis_though_the_curves_are_healthy(diagnosed):
+    (found,) = diagnosed(verdict=VERDICTS["vetoed"]).values()
+    assert (found.title, found.evidence) == ("A guard vetoed the model", "They grew.")
+    assert "length penalty" in found.fix
+
+
+def test_a_flat_reward_is_still_advised_on_when_the_gate_shows_no_gain(diagnosed):
+    assert "raise train.target_kl" in diagnosed(verdict=verdict_of(50, 51), **FLAT)["The reward is flat"].fix
+    assert "lower train.target_kl" in diagnosed(verdict=VERDICTS["worse"], **FLAT)["The reward is flat"].fix
 
 
 def test_the_manual_has_a_section_for_each_diagnosis():
     page = (Path(__file__).parents[3] / "docs" / "not-learning.md").read_text()
     titles = {title for title, *_ in SYMPTOMS} | {"The reward may be gamed", "Gains do not reach held-out prompts"}
+    titles.add("A guard vetoed the model")
     assert set(re.findall(r"^### (.*)", page, re.MULTILINE)) == titles

@@ -1,64 +1,23 @@
-"""The page in a real browser. Every test also fails on a console message or a request for anything but the file."""
+"""The page in a real browser."""
 
 import json
 import re
-import shutil
-from contextlib import contextmanager
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-import pawl
 from pawl.config.raw import format_yaml
 from pawl.evaluation.verdict import Exchange, PairedScores, TrainingReward, decide
 from pawl.runs.folder import Round, RunFolder, write_ledger
+from pawl.runs.gates import GateRecord, record_gate
 from tests.projects import lines
 from tests.runs.report import folders
+from tests.runs.report.browsing import chart, drawn
 
 HOSTILE = (
     "<b>b</b></script><script>window.ran=1</script><img src=x.png onerror='window.ran=1'>"
     '<a href="x.html">a</a><!-- &amp; %{y} {{ 7*7 }} $x$'
 )
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("there is no chromium on PATH")
-    expect.set_options(timeout=60_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
-
-
-@pytest.fixture
-def opened(browser, tmp_path):
-    @contextmanager
-    def opened(*runs, **options):
-        address = pawl.report(*runs, output=tmp_path / "page.html").path.as_uri()
-        page, complaints, requests = browser.new_page(offline=True, **options), [], []
-        page.set_default_timeout(60_000)
-        page.on("console", lambda message: complaints.append(message.text))
-        page.on("pageerror", lambda error: complaints.append(error.stack))
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto(address)
-        assert not complaints
-        expect(page.locator("body")).to_have_attribute("aria-busy", "false")
-        yield page
-        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-        page.close()
-        assert (complaints, requests) == ([], [address])
-
-    return opened
-
-
-def chart(page, title):
-    return page.locator("figure", has=page.get_by_role("heading", name=title, exact=True))
-
-
-def drawn(page, title):
-    """The curves that plotly holds, without their running means."""
-    traces = chart(page, title).locator(".plot").evaluate("plot => plot.data")
-    return [trace for trace in traces if trace.get("hoverinfo") != "skip"]
 
 
 def test_a_real_run_shows_its_verdict_its_curves_and_its_rollouts(opened, trained):
@@ -145,13 +104,27 @@ def test_hostile_text_stays_text_wherever_it_appears(opened, tmp_path):
     (run / "audit.json").write_text(json.dumps(audit))
     (run / "config.yaml").write_text(format_yaml({"run": {"name": HOSTILE}, "model": {"name": HOSTILE}}))
     write_ledger(run / "ledger.jsonl", [Round(1, 0, 0, 0, verdict)])
-    RunFolder(run).record(reason=f"{HOSTILE} \ud800")
+    RunFolder(run).record(status="failed", reason=f"{HOSTILE} \ud800")
+    record_gate(RunFolder(run), GateRecord(HOSTILE, HOSTILE, HOSTILE, verdict))
 
     with opened(run, folders.write_run(tmp_path / "other", 6), viewport={"width": 390, "height": 800}) as page:
         expect(page.locator(".group .episode pre").first).to_have_text(HOSTILE)
-        for place in ("#runs", ".sentence", "#rounds", "#diagnoses", ".totals", "#answers", "#audit", ".legend"):
+        for place in (
+            "#runs",
+            "#stopped",
+            ".gates",
+            ".verdict .sentence",
+            "#rounds",
+            "#diagnoses",
+            ".totals",
+            "#answers",
+            "#audit",
+            ".legend",
+        ):
             expect(page.locator(place).first).to_contain_text(HOSTILE)
         chart(page, "Reward").locator(".nsewdrag").hover(force=True)
         expect(chart(page, "Reward").locator(".hoverlayer")).to_contain_text(HOSTILE[:30])
+        page.fill("#rollouts [name=search]", HOSTILE)
+        expect(page.locator(".group mark").first).to_have_text(HOSTILE)
         assert page.evaluate("window.ran") is None
         expect(page.locator("img, main script, main a:not([href^='#']), tspan[style*=bold]")).to_have_count(0)

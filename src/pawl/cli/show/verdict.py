@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 from rich.text import Text
 
 from pawl.cli.show.parts import Parts, short, table
-from pawl.text import excerpt, number, printable
+from pawl.text import contrasted, count, excerpt, number, printable
 
 if TYPE_CHECKING:
-    from pawl.commands.project import Report
     from pawl.evaluation.stats import Comparison
     from pawl.evaluation.verdict import Verdict
+    from pawl.runs.report.page import Report
 
 _COLOURS = {"promoted": "bold green", "inconclusive": "bold yellow", "rejected": "bold red"}
 
@@ -30,8 +30,9 @@ def judged(verdict: Verdict) -> Parts:
     for row in disagreements:
         yield f"\n{row.place}  reward {row.reward_gain:+.2f}, metric {row.metric_gain:+.2f}"
         yield f"  prompt  {excerpt(row.prompt, ending=True)}"
-        yield f"  before  {excerpt(row.before)}"
-        yield f"  after   {excerpt(row.after)}"
+        before, after = contrasted(row.before, row.after)
+        yield f"  before  {before}"
+        yield f"  after   {after}"
     yield ""
     yield from verdict.notes
     yield Text.assemble((f"{verdict.verdict}: ", _COLOURS[verdict.verdict]), printable("\n".join(verdict.reasons)))
@@ -49,7 +50,23 @@ def comparison_cells(result: Comparison) -> list[str]:
 
 
 def report_summary(report: Report) -> Parts:
+    for stop in report.stops:
+        yield f"{stop.name}: {stop.title}. {stop.reason}".rstrip()
+        yield from (
+            f"  {error.source}, on {count(error.episodes, 'episode')}: {error.message}" for error in stop.errors
+        )
+        yield f"  {stop.saved}"
+        yield f"  {stop.advice}"
+        if stop.command:
+            yield f"    {stop.command}"
     for run in report.runs:
         yield f"{run.name}: {run.headline.title}. {run.headline.sentence}"
         yield from (f"  {diagnosis.title}. {diagnosis.evidence}" for diagnosis in run.diagnoses)
+    if conclusion := report.conclusion:
+        yield f"\n{conclusion.title}. {conclusion.sentence}"
+        yield from (f"  {note}" for note in conclusion.notes)
+        if conclusion.command:
+            yield f"{conclusion.advice}\n  {conclusion.command}"
+        elif conclusion.advice:
+            yield conclusion.advice
     yield f"Wrote {short(report.path)}."

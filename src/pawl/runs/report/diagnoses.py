@@ -5,25 +5,14 @@ These are rules of thumb. Each states the figures that it rests on, so that the 
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from statistics import fmean
 
 from pawl.evaluation.verdict import Verdict
+from pawl.runs.report.advice import Diagnosis, agreeing_with
 from pawl.runs.report.reading import Step
 
 MIN_STEPS = 20
 """With fewer, no trend is judged."""
-
-_FLAT, _COLLAPSED = "The reward is flat", "Entropy has collapsed"
-
-
-@dataclass(frozen=True)
-class Diagnosis:
-    title: str
-    evidence: str
-    fix: str
-    is_serious: bool = False
-    """It keeps the run from learning, or makes the result untrustworthy."""
 
 
 class Curve:
@@ -56,8 +45,8 @@ class Curve:
 def diagnose(steps: Sequence[Step], watch: Sequence[Step] = (), verdict: Verdict | None = None) -> list[Diagnosis]:
     """The serious ones come first."""
     found = [*_signal(steps), *_held_out(steps, watch, verdict), *_answers(steps), *_numerics(steps), *_speed(steps)]
-    if verdict and verdict.promoted:  # it did learn, though the mean reward may hide that, as a ranking's does
-        found = [diagnosis for diagnosis in found if diagnosis.title not in (_FLAT, _COLLAPSED)]
+    if verdict:
+        found = agreeing_with(verdict, found)
     return sorted(found, key=lambda diagnosis: not diagnosis.is_serious)
 
 
@@ -96,7 +85,7 @@ def _signal(steps: Sequence[Step]) -> Iterator[Diagnosis]:
         )
     elif reward.is_long and not reward.has_risen():
         yield Diagnosis(
-            _FLAT,
+            "The reward is flat",
             f"It averaged {reward.start:.3f} at the start and {reward.end:.3f} at the end, no rise beyond its noise.",
             "Check in the rollouts that better answers earn more, and run `pawl audit`. Then raise "
             "train.target_kl or learning_rate, or train for longer. "
@@ -171,7 +160,7 @@ def _answers(steps: Sequence[Step]) -> Iterator[Diagnosis]:
     moved = f"It went from {entropy.start:.3f} to {entropy.end:.3f} nats a token"
     if entropy.is_long and entropy.end < min(entropy.start / 5, 0.1) and not Curve(steps, "reward").has_risen():
         fix = "Lower train.target_kl or learning_rate, set train.beta, or raise sampling.temperature."
-        yield Diagnosis(_COLLAPSED, f"{moved} with no gain, so the model no longer explores.", fix, True)
+        yield Diagnosis("Entropy has collapsed", f"{moved} with no gain, so the model no longer explores.", fix, True)
     if entropy.end > max(2 * entropy.start, entropy.start + 1):
         fix = "Read the latest rollouts. If they are garbled, lower train.target_kl or learning_rate."
         yield Diagnosis("Entropy is climbing", f"{moved}.", fix, True)

@@ -4,158 +4,40 @@ import base64
 import hashlib
 import logging
 import re
+import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from datetime import datetime
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
 
 import jinja2
+from filelock import FileLock
 from markupsafe import Markup, escape
 
 from pawl.config.raw import format_yaml
-from pawl.evaluation.verdict import Verdict
 from pawl.files import write_text
 from pawl.runs.folder import RunFolder, champion, now
+from pawl.runs.report.advice import Diagnosis
 from pawl.runs.report.charts import charts
-from pawl.runs.report.diagnoses import MIN_STEPS, Diagnosis, diagnose
-from pawl.runs.report.reading import DAMAGE, Run, read_runs
+from pawl.runs.report.conclusion import Conclusion, conclude
+from pawl.runs.report.costs import costs, duration
+from pawl.runs.report.diagnoses import MIN_STEPS, diagnose
+from pawl.runs.report.evidence import differing_parts, guard_figures, models_compared
+from pawl.runs.report.headline import Headline, facts, headline
+from pawl.runs.report.reading import Run, read_runs
+from pawl.runs.report.stop import Stop, resumption, stop_of
 from pawl.runs.report.transcripts import ANSWER_BYTES, ROLLOUT_BYTES, as_text, sample_answers, sample_rollouts
 from pawl.text import count
 from pawl.version import __version__
 
 log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class Headline:
-    outcome: str
-    """A verdict, or `none`."""
-    title: str
-    sentence: str
-
-
-def headline(run: Run) -> Headline:
-    latest = _latest_outcome(run)
-    if run.earlier_promotion is None or latest.outcome == "promoted":
-        return latest
-    kept = f"The model that was promoted earlier stays. {_finding(run.earlier_promotion)}"
-    return replace(latest, sentence=f"{latest.sentence} {kept}")
-
-
-def _latest_outcome(run: Run) -> Headline:
-    judged = run.judged
-    if judged and (verdict := judged.verdict):
-        if judged.round is None:
-            return Headline(verdict.verdict, verdict.verdict.capitalize(), _finding(verdict))
-        incumbent = next(
-            (round.incumbent for round in run.rounds if round.number == judged.round), champion(run.rounds)
-        )
-        against = f"round {incumbent}" if incumbent else "the original model"
-        sentence = f"Round {judged.round} was gated against {against}. {_finding(verdict)}"
-        title = f"Round {judged.round} is the champion" if verdict.promoted else "No round has been promoted"
-        return Headline(verdict.verdict, title, sentence)
-
-    status, steps = run.manifest.get("status"), run.steps or run.warm_start
-    progress = f"It has taken {count(len(steps), 'step')}."
-    if status in ("failed", "interrupted"):
-        return Headline(
-            "none", status.capitalize(), f"The run stopped after {count(len(steps), 'step')}, with no verdict."
-        )
-    if status == "running":
-        return Headline("none", "No verdict yet", f"The run had not ended when this page was written. {progress}")
-    if dropped := run.manifest.get("dropped"):
-        return Headline("none", "Dropped", str(dropped))
-    if run.manifest.get("command") == "sft":
-        return Headline("none", "Warm start finished", f"{progress} A warm start alone is not gated.")
-    why = "The gate was off" if run.setting("gate.enabled") is False else "There is no verdict in the run folder"
-    return Headline("none", "Not gated", f"{why}, so nothing shows that this model is better. {progress}")
-
-
-def _finding(verdict: Verdict) -> str:
-    name, result = verdict.deciding_metric, verdict.metrics[verdict.deciding_metric]
-    if None in (result.before, result.after, result.gain):
-        return f"No held-out prompt was scored by {name} for both models."
-    finding = (
-        f"On {count(result.rows, 'held-out prompt')}, {name} went from {result.before:.3f} to {result.after:.3f}: "
-        f"a change of {result.gain:+.3f}, with bounds of {result.low:+.3f} to {result.high:+.3f}."
-    )
-    is_vetoed = verdict.verdict == "rejected" and result.high >= verdict.min_gain
-    return f"{finding} Another check vetoed the model." if is_vetoed else finding
-
-
-def facts(run: Run) -> list[str]:
-    """The line under the headline."""
-    hardware, seconds, judged = run.manifest.get("hardware"), elapsed(run), run.judged
-    found = [
-        run.setting("model.name"),
-        len(run.trainings) > 1 and count(len(run.trainings), "round"),
-        count(len(run.steps or run.warm_start), "step"),
-        judged and judged.kept_step != judged.last_step and f"step {judged.kept_step} kept",
-        seconds and duration(seconds),
-        isinstance(hardware, dict) and ", ".join(map(str, hardware.values())),
-        str(run.manifest.get("started", ""))[:10],
-        (status := run.manifest.get("status")) != "finished" and status,
-    ]
-    return [str(fact) for fact in found if fact]
-
-
-@dataclass(frozen=True)
-class Costs:
-    seconds: dict[str, float]
-    """By activity."""
-    totals: dict[str, str]
-
-
-def costs(run: Run) -> Costs:
-    sums: Counter[str] = Counter()
-    for step in (steps := run.steps):
-        sums.update({key: value for key, value in step.items() if value})
-    warm_start = sum(step.get("step_seconds") or 0 for step in run.warm_start)
-    sampling = "Waiting for scored answers" if run.setting("train.max_staleness") else "Sampling and scoring"
-    seconds = {
-        "Warm start": warm_start,
-        sampling: sums["sample_seconds"],
-        "Training": sums["train_seconds"],
-        "Sending the adapter": sums["sync_seconds"],
-        "Start-up, held-out rows, saving, pauses": (elapsed(run) or 0) - sums["step_seconds"] - warm_start,
-    }
-    memory = max((step.get("peak_memory_gb") or 0 for step in steps), default=0)
-    totals = {
-        "Mean step": sums["step_seconds"] and duration(sums["step_seconds"] / len(steps)),
-        "Episodes": sums["episodes"] and f"{sums['episodes']:,.0f}",
-        "Tokens sampled": sums["completion_tokens"] and f"{sums['completion_tokens']:,.0f}",
-        "Tokens trained": sums["trained_tokens"] and f"{sums['trained_tokens']:,.0f}",
-        "Peak memory": memory and f"{memory:.1f} GB",
-    }
-    for key in sorted(key for key in sums if key.startswith(("calls/", "tokens/"))):
-        what, _, name = key.partition("/")
-        totals[f"{what.capitalize()}: {name}"] = f"{sums[key]:,.0f}"
-    return Costs(
-        {name: spent for name, spent in seconds.items() if spent > 0},
-        {name: str(total) for name, total in totals.items() if total},
-    )
-
-
-def elapsed(run: Run) -> float | None:
-    """Seconds from the first start to the end, for a run that has finished."""
-    try:
-        started, finished = (datetime.fromisoformat(run.manifest[key]) for key in ("started", "finished"))
-        return (finished - started).total_seconds() if run.manifest["status"] == "finished" else None
-    except DAMAGE:
-        return None
-
-
-def duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.0f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
-
-
-FILE = "report.html"
-_SCRIPTS = ("elements.js", "charts.js", "answers.js", "rollouts.js", "main.js")
+_SCRIPTS = ("elements.js", "search.js", "charts.js", "answers.js", "rollouts.js", "place.js", "live.js", "main.js")
+_LONGEST_WAIT = 60
+"""Seconds, for another writer of the same page."""
 
 
 @dataclass(frozen=True)
@@ -167,50 +49,96 @@ class Findings:
     diagnoses: Sequence[Diagnosis]
 
 
+@dataclass(frozen=True)
+class Report:
+    path: Path
+    runs: Sequence[Findings]
+    stops: Sequence[Stop]
+    """For each run or sweep that failed, was interrupted or was killed."""
+    conclusion: Conclusion | None
+    """None for a single run."""
+
+
 def leave_report(folder: Path) -> None:
     """Write the report of a run that is ending. A fault here must not hide how the run ended, so it only warns."""
     try:
-        runs = read_runs(folder)
-        write_page(runs, page_of(folder, runs))
+        for path in dict.fromkeys([page_of(folder), RunFolder(folder).report]):
+            rewrite_page(folder, path)
     except Exception as error:
-        log.warning("%s could not be written (%s: %s).", FILE, type(error).__name__, error)
+        log.warning("report.html could not be written (%s: %s).", type(error).__name__, error)
 
 
-def page_of(folder: Path, runs: Sequence[Run]) -> Path:
-    """Where the report of `folder` goes, given what it was read as."""
-    return (folder if RunFolder(folder).arms.is_dir() else runs[0].path) / FILE
+def rewrite_page(folder: Path, path: Path) -> None:
+    with sole_writer(path):
+        write_page(read_runs(folder), path)
 
 
-def write_page(runs: Sequence[Run], path: Path) -> list[Findings]:
-    findings = [Findings(name, headline(run), _diagnoses(run)) for name, run in zip(_names(runs), runs, strict=True)]
+def page_of(path: Path) -> Path:
+    """Where the report of a folder goes. After `pawl sft` alone, that is in `sft/`."""
+    folder = RunFolder(path)
+    return (folder if _is_in_use(folder) else folder.warm_start()).report
+
+
+@contextmanager
+def sole_writer(page: Path) -> Iterator[None]:
+    """Read a run and write its own page in this block, so that no page replaces one that was read later."""
+    folder = RunFolder(page.parent)
+    with ExitStack() as stack:
+        if page == folder.report and _is_in_use(folder):
+            with suppress(OSError, NotImplementedError):  # a time-out, or a disk without locks
+                stack.enter_context(FileLock(folder.path / ".report.lock", timeout=_LONGEST_WAIT))
+        yield
+
+
+def _is_in_use(folder: RunFolder) -> bool:
+    return (folder.path / "run.json").is_file() or folder.heartbeat.is_file()
+
+
+def write_page(runs: Sequence[Run], path: Path) -> Report:
+    names = _names(runs)
+    findings = [Findings(name, headline(run), _diagnoses(run)) for name, run in zip(names, runs, strict=True)]
+    wholes = list({(run.sweep or run).path: run.sweep or run for run in runs}.values())
+    stops = [stop for name, run in zip(_names(wholes), wholes, strict=True) if (stop := stop_of(run, name))]
+    report = Report(path.absolute(), findings, stops, conclude(dict(zip(names, runs, strict=True))))
+    activity = wholes[0].activity
+    # Only the run's own page is rewritten, so no other follows it.
+    is_live = len(wholes) == 1 and activity.status == "running" and path.resolve() == activity.page.resolve()
     data = {
         "charts": charts(runs),
         "runs": [
             {
-                "name": found.name,
+                "name": name,
                 "roundStarts": [training.earlier_steps for training in run.trainings[1:]],
-                "answers": sample_answers(run, ANSWER_BYTES // len(runs)),
+                "answers": sample_answers(run, ANSWER_BYTES // len(runs)) | models_compared(run),
                 "rollouts": sample_rollouts(run, ROLLOUT_BYTES // len(runs)),
             }
-            for run, found in zip(runs, findings, strict=True)
+            for name, run in zip(names, runs, strict=True)
         ],
+        "live": {"overdueAt": activity.overdue_at()} if is_live else None,
     }
     scripts, hashes = _scripts()
     page = _template().render(
         runs=list(zip(runs, findings, strict=True)),
+        report=report,
         data=data,
         differences=_differences(runs),
+        resumption=is_live and resumption(wholes[0]),
         written=now(),
+        edition=time.time_ns(),
         scripts=scripts,
         hashes=hashes,
     )
     write_text(path, page.encode(errors="backslashreplace").decode())
-    return findings
+    return report
 
 
 def _diagnoses(run: Run) -> list[Diagnosis]:
     latest = next((training for training in reversed(run.trainings) if training.steps), None)
-    return diagnose(latest.steps, latest.watch, latest.verdict) if latest else []
+    if latest is None:
+        return []
+    found = diagnose(latest.steps, latest.watch, latest.verdict)
+    # The headline may be an earlier round's.
+    return [replace(one, evidence=f"Round {latest.round}: {one.evidence}") if latest.round else one for one in found]
 
 
 def _names(runs: Sequence[Run]) -> list[str]:
@@ -242,9 +170,13 @@ def _with_code(sentence: str) -> Markup:
 
 @cache
 def _scripts() -> tuple[list[str], list[str]]:
-    """The scripts, and the hashes by which the page's security policy lets these run and no others."""
-    paths = [files("plotly") / "package_data" / "plotly.min.js"]
-    paths += [files("pawl.runs.report") / "assets" / name for name in _SCRIPTS]
+    """The scripts, and the hashes by which the page's security policy lets these run and no others.
+
+    The first goes in the page's head.
+    """
+    assets = files("pawl.runs.report") / "assets"
+    paths = [assets / "edition.js", files("plotly") / "package_data" / "plotly.min.js"]
+    paths += [assets / name for name in _SCRIPTS]
     scripts = [path.read_text(encoding="utf-8") for path in paths]
     return scripts, [base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts]
 
@@ -258,6 +190,7 @@ def _template() -> jinja2.Template:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     environment.globals.update(facts=facts, costs=costs, duration=duration, count=count)
     environment.globals.update(champion=champion, min_steps=MIN_STEPS, version=__version__)
+    environment.globals.update(differing_parts=differing_parts, guard_figures=guard_figures)
     environment.filters.update(yaml=format_yaml, text=as_text, with_code=_with_code)
     environment.filters["time"] = lambda moment: str(moment).replace("T", " ").replace("+00:00", " UTC")
     return environment.get_template("page.html")

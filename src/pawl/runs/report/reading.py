@@ -6,13 +6,15 @@ import operator
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pawl.errors import InputError, did_you_mean
 from pawl.evaluation.verdict import Verdict
 from pawl.runs.folder import Round, RunFolder, champion, read_ledger
+from pawl.runs.gates import GATES_FILE, GateRecord
+from pawl.runs.report.activity import Activity, read_activity
 
 T = TypeVar("T")
 
@@ -37,6 +39,10 @@ class Training:
     manifest: Mapping[str, Any]
 
     @property
+    def has_unreadable_verdict(self) -> bool:
+        return self.verdict is None and (self.path / "gate.json").exists()
+
+    @property
     def last_step(self) -> int:
         return int(self.steps[-1]["step"] or 0) if self.steps else 0
 
@@ -56,8 +62,17 @@ class Run:
     warm_start: Sequence[Step]
     audits: Sequence[Mapping[str, Any]]
     earlier_promotion: Verdict | None
+    gates: Sequence[GateRecord]
+    """The verdicts of `pawl gate`, the newest first."""
+    activity: Activity
     damage: list[str]
     """A sentence for each file that could not be read in full. Later readers add theirs."""
+    sweep: "Run | None" = None
+    """The sweep that it was read as an arm of."""
+
+    @property
+    def status(self) -> str:
+        return self.activity.status
 
     @property
     def steps(self) -> list[Step]:
@@ -78,8 +93,12 @@ class Run:
 
 def read_runs(path: Path) -> list[Run]:
     """A sweep stands for its arms."""
-    folder = RunFolder(path)
-    return [read_run(run.path) for run in (folder.arms.is_dir() and folder.ranked_arms()) or [folder]]
+    run, folder = read_run(path), RunFolder(path)
+    arms = [replace(read_run(arm.path), sweep=run) for arm in folder.ranked_arms()] if folder.arms.is_dir() else []
+    if not arms:
+        return [run]
+    first, *others = arms
+    return [replace(first, gates=[*run.gates, *first.gates], damage=[*run.damage, *first.damage]), *others]
 
 
 def read_run(path: Path) -> Run:
@@ -93,26 +112,33 @@ def read_run(path: Path) -> Run:
     manifest = folder.manifest if _whole(path / "run.json", _format, damage) else {}
     is_warm_start = manifest.get("command") == "sft"
     audits = folder.audit, folder.round(1).audit, folder.full_audit
+    # First, so that a page never calls a run finished on logs that were read before its end.
+    activity = read_activity(folder, manifest)
+    rounds = _whole(folder.ledger, read_ledger, damage) or []
+    gates = [gate for at in (path, folder.sft) for gate in read_lines(at / GATES_FILE, GateRecord.from_json, damage)]
     return Run(
         path,
         manifest,
         _whole(folder.config, lambda _: dict(folder.read_settings()), damage) or {},
-        [] if is_warm_start else list(_trainings(folder, damage)),
-        _whole(folder.ledger, read_ledger, damage) or [],
+        [] if is_warm_start else list(_trainings(folder, rounds, damage)),
+        rounds,
         list(read_lines((path if is_warm_start else folder.sft) / "metrics.jsonl", _step, damage)),
         [audit for file in audits if (audit := _whole(file, _audit, damage))],
         _whole(folder.earlier_promotion, _verdict, damage),
+        sorted(gates, key=lambda gate: gate.time)[::-1],
+        activity,
         damage,
     )
 
 
-def _trainings(run: RunFolder, damage: list[str]) -> Iterator[Training]:
+def _trainings(run: RunFolder, ledger: Sequence[Round], damage: list[str]) -> Iterator[Training]:
     rounds = sorted((int(path.name), path) for path in run.rounds.glob("*") if re.fullmatch("[0-9]+", path.name))
     earlier_steps = 0
     for round, path in rounds or [(0, run.path)]:
         steps = list(read_lines(path / "metrics.jsonl", _step, damage))
         looks = list(read_lines(path / "watch.jsonl", _look, damage))
-        verdict = _whole(path / "gate.json", _verdict, damage)
+        in_the_ledger = next((entry.verdict for entry in ledger if entry.number == round), None)
+        verdict = _whole(path / "gate.json", _verdict, damage) or (in_the_ledger if round else None)
         manifest = _whole(path / "run.json", lambda file: dict(_json(file)), []) or {}
         training = Training(path, round or None, earlier_steps, steps, looks, verdict, manifest)
         yield training

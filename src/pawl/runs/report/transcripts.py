@@ -1,10 +1,12 @@
 """Conversations as the page shows them: a stated sample of the rollouts, and of the answers before and after."""
 
 import json
+import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, takewhile
+from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from pawl.runs.report.reading import DAMAGE, Run, Training, number, read_lines
@@ -16,12 +18,14 @@ Json = dict[str, Any]
 ROLLOUT_BYTES = 2_500_000
 ANSWER_BYTES = 1_000_000
 SAMPLED_STEPS = 50
+LAST_STEP_SHARE = 4
+"""The last step is shown whole, unless that takes more than this many times the budget of all the others."""
 MAX_TEXT = 6000
 """Characters of one message or note."""
 
 
 def sample_rollouts(run: Run, budget: int) -> Json:
-    """Whole groups, of about `budget` bytes in all, from steps spread over the run.
+    """Whole groups: those of the last step, and about `budget` bytes from steps spread over the run.
 
     It seeks to those steps, so the length of the file hardly matters. A step's prompts are in random order, which
     makes its first groups a fair sample.
@@ -29,18 +33,32 @@ def sample_rollouts(run: Run, budget: int) -> Json:
     trainings = [training for training in run.trainings if (training.path / "rollouts.jsonl").is_file()]
     steps = [(training, int(step["step"] or 0)) for training in trainings for step in training.steps]
     all_fit = sum((training.path / "rollouts.jsonl").stat().st_size for training in trainings) <= budget
-    columns, groups, spent = _type_columns(run), [], 0
+    columns, groups, spent, is_last_whole = _type_columns(run), [], 0, True
     for training, step in spread(steps):
         if spent >= budget and not all_fit:
             break
-        limit = spent + budget / min(len(steps), SAMPLED_STEPS)
-        for group in _groups_at(training, step, columns):
-            groups.append(group)
-            spent += len(json.dumps(group))
-            if spent >= limit and not all_fit:
-                break
+        is_last = training is steps[-1][0] and step == steps[-1][1]
+        share = LAST_STEP_SHARE * budget if is_last else budget / min(len(steps), SAMPLED_STEPS)
+        taken, size, is_whole = _first_groups(_groups_at(training, step, columns), math.inf if all_fit else share)
+        groups += taken
+        if is_last:
+            is_last_whole = is_whole
+        else:
+            spent += size
     total = sum(step.get("groups") or 0 for training in run.trainings for step in training.steps)
-    return {"groups": sorted(groups, key=lambda group: group["step"]), "total": max(total, len(groups))}
+    groups.sort(key=lambda group: group["step"])
+    return {"groups": groups, "total": max(total, len(groups)), "isLastWhole": is_last_whole}
+
+
+def _first_groups(groups: Iterator[Json], budget: float) -> tuple[list[Json], int, bool]:
+    """At least one. Also their size, and whether the budget held them all."""
+    taken, size = [], 0
+    for group in groups:
+        taken.append(group)
+        size += len(json.dumps(group))
+        if size >= budget:
+            return taken, size, False
+    return taken, size, True
 
 
 def sample_answers(run: Run, budget: int) -> Json:
@@ -75,19 +93,23 @@ def as_text(value: Any) -> str:
     return abridged(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False), MAX_TEXT)
 
 
-def _groups_at(training: Training, step: int, columns: Sequence[str]) -> Iterator[Json]:
-    with (training.path / "rollouts.jsonl").open("rb") as file:
+def episodes_at(folder: Path, step: int) -> Iterator[Json]:
+    """The step's lines in `rollouts.jsonl`, which are found by bisection."""
+    with (folder / "rollouts.jsonl").open("rb") as file:
 
         def step_after(offset: int) -> int:
             return next((line["step"] for line in _lines_after(file, offset)), step)
 
         start = bisect_left(range(file.seek(0, 2)), step, key=step_after)
-        lines = takewhile(lambda line: line["step"] == step, _lines_after(file, start))
-        for _, group in groupby(lines, lambda line: line.get("group")):
-            try:
-                yield {"step": training.earlier_steps + step, "round": training.round} | _group(list(group), columns)
-            except DAMAGE:
-                continue
+        yield from takewhile(lambda line: line["step"] == step, _lines_after(file, start))
+
+
+def _groups_at(training: Training, step: int, columns: Sequence[str]) -> Iterator[Json]:
+    for _, group in groupby(episodes_at(training.path, step), lambda line: line.get("group")):
+        try:
+            yield {"step": training.earlier_steps + step, "round": training.round} | _group(list(group), columns)
+        except DAMAGE:
+            continue
 
 
 def _lines_after(file: BinaryIO, offset: int) -> Iterator[Json]:
@@ -109,6 +131,7 @@ def _group(lines: Sequence[Json], columns: Sequence[str]) -> Json:
     opening, replies = _apart(lines)
     kinds = [first.get("task"), *map(first["row"].get, columns)]
     return {
+        "draw": number(first.get("group")),
         "place": as_text(first.get("place") or ""),
         "type": next((as_text(kind) for kind in kinds if kind not in (None, "")), None),
         "row": _entries(first["row"]),
@@ -138,6 +161,7 @@ def _pair(line: Json) -> Json:
     return {
         "place": as_text(line["place"]),
         "type": None if line.get("type") is None else as_text(line["type"]),
+        "reference": None if line.get("reference") is None else as_text(line["reference"]),
         "opening": opening,
         "before": {"messages": old, "score": before},
         "after": {"messages": new, "score": after},

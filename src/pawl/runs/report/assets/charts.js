@@ -61,7 +61,7 @@ function traces(curve) {
   ];
 }
 
-function layout(chart, runs) {
+function layout(chart, runs, zoom) {
   const axis = { gridcolor: themed("line"), zeroline: false, automargin: true };
   const lastStep = Math.max(...chart.curves.map((curve) => curve.x.at(-1)));
   const roundStarts = runs.length === 1 && !chart.has_own_steps ? runs[0].roundStarts : [];
@@ -85,6 +85,7 @@ function layout(chart, runs) {
       hoverformat: ",d",
       spikethickness: 1,
       ...(lastStep < 8 && { dtick: 1 }),
+      ...(zoom.xaxis && { range: [...zoom.xaxis] }),
     },
     yaxis: {
       ...axis,
@@ -93,6 +94,7 @@ function layout(chart, runs) {
       hoverformat: ".4~g",
       rangemode: chart.section === "learning" ? "normal" : "tozero",
       ...(chart.is_share && { tickformat: ".0%", hoverformat: ".1%", range: [0, 1] }),
+      ...(zoom.yaxis && { range: [...zoom.yaxis] }),
     },
     shapes: roundStarts.map((x) => ({
       type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, layer: "below",
@@ -110,20 +112,41 @@ function caption(chart, curves) {
   ].filter(Boolean).join(" ");
 }
 
-/** Adds the chart's card to its section. Returns a function that draws it in the current colours. */
-function addChart(chart, runs) {
+/** Keeps `place.zoom` in step with the plot, so that the zoom outlasts a redraw. */
+function trackZoom(plot, place, draw) {
+  plot.on("plotly_relayout", (changes) => {
+    for (const axis of ["xaxis", "yaxis"]) {
+      const isZoomed = Object.keys(changes).some((key) => key.startsWith(`${axis}.range`));
+      if (isZoomed) place.zoom = { ...place.zoom, [axis]: [...plot.layout[axis].range] };
+    }
+  });
+  plot.on("plotly_doubleclick", () => {
+    place.zoom = {};
+    setTimeout(draw);
+  });
+}
+
+/**
+ * Adds the chart's card to its section. Returns a function that draws it in the current colours.
+ * `place` holds the zoom and the names of the hidden curves, and changes as the reader changes them.
+ */
+function addChart(chart, runs, place) {
   const curves = styledCurves(chart, runs);
   const plot = div("plot");
+  const options = { displayModeBar: false, responsive: true, showTips: false, doubleClick: false };
+  const isShown = (curve) => !place.hidden.includes(curve.name);
   const draw = () => {
-    const shown = curves.filter((curve) => !curve.isHidden).flatMap(traces);
-    return Plotly.react(plot, shown, layout(chart, runs), { displayModeBar: false, responsive: true, showTips: false });
+    const isFirst = !plot.on;
+    const drawn = Plotly.react(plot, curves.filter(isShown).flatMap(traces), layout(chart, runs, place.zoom ?? {}), options);
+    if (isFirst) trackZoom(plot, place, draw);
+    return drawn;
   };
   const switches = curves.map((curve) => {
     const key = element("i", { className: `key ${curve.key}`, style: `color: var(--${curve.colour})` }, curve.glyph);
-    const button = element("button", { className: "link", ariaPressed: true }, key, curve.name);
+    const button = element("button", { className: "link", ariaPressed: isShown(curve) }, key, curve.name);
     button.onclick = () => {
-      curve.isHidden = !curve.isHidden;
-      button.ariaPressed = !curve.isHidden;
+      place.hidden = isShown(curve) ? [...place.hidden, curve.name] : place.hidden.filter((name) => name !== curve.name);
+      button.ariaPressed = isShown(curve);
       draw();
     };
     return button;

@@ -2,6 +2,7 @@
 // The groups that were trained on: a list to filter, and the chosen group's episodes side by side.
 
 const GROUPS_LISTED = 200;
+const LONG_OPENING = 30;
 const KINDS = {
   All: () => true,
   "Rewards differ": (group) => group.episodes.some((episode) => episode.advantage),
@@ -21,7 +22,9 @@ function byReward(a, b) {
 }
 
 const scores = (group) => group.episodes.map((episode) => episode.reward).filter((reward) => reward !== null);
-const allMessages = (group) => [...group.opening, ...group.episodes.flatMap((episode) => episode.messages)];
+const groupKey = (group) => `${group.step} ${group.draw} ${group.place}`;
+const episodeTexts = (episode) => [...episode.messages, ...episode.notes.map(([, text]) => text)];
+const groupTexts = (group) => [group.place, ...group.opening, ...group.cards.flatMap(episodeTexts)];
 
 /** Episodes that are alike in every way share a card. */
 function withCounts(episodes) {
@@ -29,14 +32,14 @@ function withCounts(episodes) {
   return distinct(keys).map((key) => ({ ...JSON.parse(key), count: keys.filter((other) => other === key).length }));
 }
 
-function episodeCard(episode) {
+function episodeCard(episode, pattern) {
   let turn = 0;
   const messages = episode.messages.map((message) => {
-    if (!message.sampled) return messageBlock(message);
+    if (!message.sampled) return messageBlock(message, pattern);
     const paid = episode.turnRewards[turn++] ?? null;
     const state = episode.trained === null ? null : episode.trained ? "trained" : "not trained";
     const label = [message.role, state, paid !== null && `turn reward ${figure(paid)}`].filter(Boolean).join(" · ");
-    return messageBlock(message, label, episode.trained ? "trained" : "");
+    return messageBlock(message, pattern, label, episode.trained ? "trained" : "");
   });
   const facts = [
     ...(episode.rewards.length > 1 ? episode.rewards.map(([name, value]) => `${name} ${figure(value)}`) : []),
@@ -53,11 +56,11 @@ function episodeCard(episode) {
     ),
     div("role", episode.count > 1 && span("badge", `${episode.count} alike`), " ", facts.filter(Boolean).join(" · ")),
     messages,
-    entries(episode.notes),
+    entries(episode.notes, pattern),
   );
 }
 
-function groupView(group) {
+function groupView(group, pattern) {
   const where = [`Step ${whole(group.step)}`, group.round && `round ${group.round}`].filter(Boolean).join(", ");
   return [
     div(
@@ -65,11 +68,11 @@ function groupView(group) {
       element("b", {}, where),
       group.type && span("badge", group.type),
       KINDS.Tied(group) && span("badge inconclusive", "tied"),
-      span("muted", group.place),
+      span("muted", marked(group.place, pattern)),
     ),
-    ...openingBlocks(group.opening),
+    ...openingBlocks(group.opening, pattern),
     folded("the row's columns", entries(group.row)),
-    div("sides", withCounts(group.episodes).map(episodeCard)),
+    div("sides", group.cards.map((episode) => episodeCard(episode, pattern))),
   ];
 }
 
@@ -82,25 +85,58 @@ function rewardBars(group, [low, high]) {
   return span("bars", bars);
 }
 
-function groupRow(group, range) {
+/** Without a long opening that all prompts share, which would make every row read the same. */
+function promptLine({ text, own: [from, to] = [0, Infinity] }, pattern) {
+  const start = from > LONG_OPENING ? from : 0;
+  const line = { text: text.slice(start, start + 300), own: [from - start, to - start] };
+  return span("prompt", start > 0 && "…", marked(line, pattern));
+}
+
+function groupRow(group, range, pattern) {
   const prompt = [...group.opening, ...group.episodes[0].messages.slice(0, 1).filter((message) => !message.sampled)].at(-1);
   return element(
     "button",
     { ariaPressed: false },
     span("step muted", `step ${whole(group.step)}`),
     group.type && span("badge", group.type),
-    span("prompt", (prompt?.text ?? group.place).slice(0, 300)),
+    promptLine(prompt ?? { text: group.place }, pattern),
+    pattern && span("badge matches", whole(countMatches(groupTexts(group), pattern))),
     rewardBars(group, range),
     span("figure", figure(group.mean)),
   );
 }
 
-function rolloutBrowser({ groups, total }) {
-  if (!groups.length) return [paragraph("card muted", "This run has no rollouts.")];
+/** The sample, with any groups that the reader had before them and that a later edition no longer has. */
+function groupsToShow(sampled, kept) {
+  const keys = new Set(sampled.map(groupKey));
+  const lastStep = sampled.at(-1).step;
+  const groups = [...sampled, ...kept.filter((group) => !keys.has(groupKey(group)) && group.step <= lastStep)];
   for (const group of groups) {
     group.mean = mean(scores(group));
     group.episodes.sort((a, b) => byReward(a.reward, b.reward));
+    group.cards = withCounts(group.episodes);
+    for (const message of group.opening) delete message.own;
   }
+  setOwnParts(groups.map((group) => group.opening));
+  return groups.sort((a, b) => a.step - b.step || a.draw - b.draw);
+}
+
+function coverage(groups, total, isLastWhole) {
+  if (groups.length >= total) return `All ${whole(total)} groups.`;
+  const steps = distinct(groups.map((group) => group.step)).length;
+  const which = isLastWhole
+    ? `the whole of the last step, and the first groups of ${whole(steps - 1)} more spread over the run`
+    : `the first groups of ${whole(steps)} steps spread over the run. The last step is too large to show whole`;
+  return `A sample of ${whole(groups.length)} of ${whole(total)} groups: ${which}. rollouts.jsonl has them all.`;
+}
+
+/** Fills `body`, as the reader left it in `place`. Returns a function that gives the place as it is then. */
+function showRollouts(body, rollouts, place = {}) {
+  if (!rollouts.groups.length) {
+    body.replaceChildren(paragraph("card muted", "This run has no rollouts."));
+    return () => ({});
+  }
+  const groups = groupsToShow(rollouts.groups, place.groups ?? []);
   const range = groups.flatMap(scores).reduce(([low, high], r) => [Math.min(low, r), Math.max(high, r)], [0, -Infinity]);
   const steps = distinct(groups.map((group) => group.step));
   const names = (choices) => Object.keys(choices).map((name) => [name, name]);
@@ -111,8 +147,12 @@ function rolloutBrowser({ groups, total }) {
   const [least, most] = ["least", "most"].map((name) => element("input", { type: "number", step: "any", name }));
   const order = menu("order", names(ORDERS));
   const search = element("input", { type: "search", name: "search" });
+  const inputs = { Step: step, Type: type, Groups: kind, "Mean reward from": least, to: most, Order: order, Search: search };
+  const tally = element("p", { className: "tally", role: "status" });
   const list = div("card groups");
   const detail = div("card group");
+  let pattern = null;
+  let chosen = null; // by the reader. Otherwise the first in the list is shown.
 
   const matches = (group) =>
     (!step.value || group.step === Number(step.value)) &&
@@ -120,48 +160,57 @@ function rolloutBrowser({ groups, total }) {
     KINDS[kind.value](group) &&
     (!least.value || (group.mean !== null && group.mean >= least.valueAsNumber)) &&
     (!most.value || (group.mean !== null && group.mean <= most.valueAsNumber)) &&
-    mentions(allMessages(group), search.value);
+    (!pattern || countMatches(groupTexts(group), pattern));
 
-  function choose(group, row) {
+  function open(group, row) {
     for (const other of list.querySelectorAll("button")) other.ariaPressed = other === row;
-    detail.replaceChildren(...groupView(group));
+    setTabStop(list, row ?? list.firstChild);
+    detail.replaceChildren(...groupView(group, pattern));
+    revealMatches(detail);
   }
 
-  function show() {
+  function show(key) {
+    pattern = searchPattern(search.value);
     const found = groups.filter(matches).sort(ORDERS[order.value]);
-    const rows = found.slice(0, GROUPS_LISTED).map((group) => {
-      const row = groupRow(group, range);
-      row.onclick = () => choose(group, row);
+    const lastListed = found[GROUPS_LISTED - 1];
+    const listed = found.filter((group, index) => index < GROUPS_LISTED || group.step === lastListed.step);
+    const rows = listed.map((group) => {
+      const row = groupRow(group, range, pattern);
+      row.onclick = () => open((chosen = group), row);
       return row;
     });
     const unlisted = found.length - rows.length;
     list.replaceChildren(...rows);
     list.scrollTop = 0;
+    tally.textContent = searchTally(found, groups, "groups", groupTexts, pattern);
+    detail.hidden = !found.length;
+    chosen = found.find((group) => groupKey(group) === key);
     if (unlisted) list.append(paragraph("muted small", `${whole(unlisted)} more match. Choose a step to see them.`));
     if (!found.length) list.append(paragraph("muted", "No group matches."));
-    else choose(found[0], rows[0]);
-    detail.hidden = !found.length;
+    else open(chosen ?? found[0], rows[chosen ? listed.indexOf(chosen) : 0]);
   }
 
-  list.onkeydown = (event) => {
-    const next = { ArrowDown: event.target.nextSibling, ArrowUp: event.target.previousSibling }[event.key];
-    if (next?.tagName !== "BUTTON") return;
-    event.preventDefault();
-    next.focus();
-    next.click();
-  };
-
-  show();
-  const coverage =
-    groups.length < total
-      ? `A sample of ${whole(groups.length)} of ${whole(total)} groups: the first ones of ${whole(steps.length)} steps ` +
-        "spread over the run. rollouts.jsonl has them all."
-      : `All ${whole(total)} groups.`;
-  const inputs = { Step: step, Type: type, Groups: kind, "Mean reward from": least, to: most, Order: order, Search: search };
-  return [
-    paragraph("lead", `${coverage} Training moves towards the answers with a positive advantage.`),
-    controls(inputs, show),
+  const lead = coverage(groups, rollouts.total, rollouts.isLastWhole);
+  body.replaceChildren(
+    paragraph("lead", `${lead} Training moves towards the answers with a positive advantage.`),
+    controls(inputs, () => show(), place.values),
+    tally,
     list,
     detail,
-  ];
+  );
+  oneTabStop(list, (row) => row.click());
+  show(place.chosen);
+  const row = chosen && list.querySelector("[aria-pressed=true]");
+  list.scrollTop = row ? row.offsetTop - place.rowTop : (place.listTop ?? 0);
+
+  return () => {
+    const isInUse = (group) => group === chosen || group.step === Number(step.value);
+    return {
+      values: valuesOf(inputs),
+      chosen: chosen && groupKey(chosen),
+      groups: groups.filter(isInUse).map((group) => ({ ...group, cards: [] })),
+      listTop: list.scrollTop,
+      rowTop: (list.querySelector("[aria-pressed=true]")?.offsetTop ?? 0) - list.scrollTop,
+    };
+  };
 }
