@@ -129,6 +129,19 @@ def test_a_warm_start_alone_keeps_its_report_out_of_the_way_of_a_later_run(tmp_p
     RunFolder(tmp_path).refuse_if_taken("train", resume=False)
 
 
+def test_a_warm_start_that_was_gated_shows_that_verdict(tmp_path):
+    report = pawl.report(write_run(tmp_path, 2, command="sft", verdict=verdict_of(30, 70)))
+    assert "gated afterwards" in report.runs[0].headline.sentence
+    assert "0.300 to 0.700" in report.path.read_text()
+
+
+def test_a_last_step_that_is_too_large_is_cut_and_the_page_knows_it(tmp_path):
+    run = read_run(write_run(tmp_path, 5))
+    whole, cut = (transcripts.sample_rollouts(run, budget) for budget in (1000, 100))
+    assert [[group["step"] for group in sample["groups"]].count(5) for sample in (whole, cut)] == [2, 1]
+    assert (whole["isLastWhole"], cut["isLastWhole"]) == (True, False)
+
+
 def test_a_fix_sets_the_names_of_settings_as_code(tmp_path):
     path = pawl.report(write_run(tmp_path, 3, truncated_completions=8)).path
     assert "Raise <code>sampling.max_completion_length</code>," in path.read_text()

@@ -244,6 +244,19 @@ def test_a_page_that_is_being_written_as_the_run_ends_does_not_replace_the_last(
     assert folders.page_data(run.report)["live"] is None
 
 
+def test_the_pages_of_rounds_and_of_a_sweep_are_live_while_no_round_or_arm_is(tmp_path, eager, no_charts):
+    loop = RunFolder(folders.write_improvement(tmp_path / "loop"))
+    loop.round(3).record(status="finished")
+    sweep = RunFolder(folders.write_run(tmp_path / "sweep", 0, status="running", command="sweep"))
+    for name in ("1-r=4", "2-r=8"):
+        folders.write_run(sweep.arms / name, 2, name)
+    for run, command, title in ((loop, "improve", "Round 1 is the champion"), (sweep, "sweep", "No verdict yet")):
+        with claimed_and_reported(run, command, True):
+            until(run.report.exists)
+            assert folders.page_data(run.report)["live"] and f">{title}</h1>" in run.report.read_text()
+        assert folders.page_data(run.report)["live"] is None
+
+
 def test_a_page_that_cannot_be_updated_costs_one_warning(tmp_path, eager, monkeypatch, caplog):
     run, tries = RunFolder(folders.write_run(tmp_path, 1, status="running")), []
     monkeypatch.setattr(live, "rewrite_page", lambda *_: tries.append(1) or 1 / 0)

@@ -58,7 +58,8 @@ def _without_a_verdict(run: Run) -> Headline:
     if run.sweep and run.sweep.status != "finished":
         return Headline("none", "No verdict yet", f"This arm waits for the rest of its sweep. {progress}")
     if is_warm_start:
-        return Headline("none", "Warm start finished", f"{progress} A warm start alone is not gated.")
+        gated = "It was gated afterwards." if run.gates else "A warm start alone is not gated."
+        return Headline("none", "Warm start finished", f"{progress} {gated}")
     why = "The gate was off" if run.setting("gate.enabled") is False else "There is no verdict in the run folder"
     if run.gates:
         return Headline("none", "Not gated in training", f"{why}, but pawl gate was run by itself. {progress}")

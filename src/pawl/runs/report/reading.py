@@ -63,7 +63,7 @@ class Run:
     audits: Sequence[Mapping[str, Any]]
     earlier_promotion: Verdict | None
     gates: Sequence[GateRecord]
-    """The verdicts of `pawl gate`, the newest first."""
+    """Further verdicts, such as those of `pawl gate`, the newest first."""
     activity: Activity
     damage: list[str]
     """A sentence for each file that could not be read in full. Later readers add theirs."""
@@ -116,6 +116,8 @@ def read_run(path: Path) -> Run:
     activity = read_activity(folder, manifest)
     rounds = _whole(folder.ledger, read_ledger, damage) or []
     gates = [gate for at in (path, folder.sft) for gate in read_lines(at / GATES_FILE, GateRecord.from_json, damage)]
+    if is_warm_start and (verdict := _whole(path / "gate.json", _verdict, damage)):
+        gates += [GateRecord(str(manifest.get("finished", "")), "the warm start", "the original model", verdict)]
     return Run(
         path,
         manifest,
