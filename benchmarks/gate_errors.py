@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 from numpy.random import Generator
 
-from pawl.commands.evaluate import RANGE_ROWS
+from pawl.commands.evidence import RANGE_ROWS
 from pawl.evaluation.stats import Floats, Range, enclosing
 from pawl.evaluation.verdict import Outcome, PairedScores, decide, look_alpha, round_alpha
 

@@ -48,11 +48,12 @@ def project(base, tmp_path):
 
 @pytest.fixture
 def trained(promoted_run):
-    """A finished, promoted run. Tests must not change it, but for the gate's count of its looks."""
+    """A finished, promoted run. Tests must not change it, but for what `pawl gate` records."""
     looks = promoted_run.run_dir / "looks.json"
     before = looks.read_bytes()
     yield promoted_run
     looks.write_bytes(before)
+    (promoted_run.run_dir / "gates.jsonl").unlink(missing_ok=True)
 
 
 @pytest.fixture(scope="session")

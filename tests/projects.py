@@ -66,6 +66,6 @@ def outcome(run_dir):
             for line in lines(path)
         ]
         for path in run_dir.glob("*.jsonl")
-        if path.name != "answers.jsonl"
+        if path.name not in ("answers.jsonl", "gates.jsonl")
     }
     return {name: tensor.tolist() for name, tensor in weights.items()}, logs

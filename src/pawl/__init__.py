@@ -12,9 +12,12 @@ from pawl.version import __version__
 if TYPE_CHECKING:
     from pawl.commands.audit import audit
     from pawl.commands.check import check
-    from pawl.commands.evaluate import eval, gate
+    from pawl.commands.evaluate import eval
     from pawl.commands.export import export
+    from pawl.commands.gate import gate
     from pawl.commands.improve import improve
+    from pawl.commands.loaded import load
+    from pawl.commands.predict import predict
     from pawl.commands.project import convert, init, report, schema
     from pawl.commands.sample import sample, serve
     from pawl.commands.sweep import sweep
@@ -34,6 +37,8 @@ __all__ = [
     "gate",
     "improve",
     "init",
+    "load",
+    "predict",
     "report",
     "reward",
     "sample",
@@ -51,9 +56,11 @@ _MODULES = {
     "convert": "commands.project",
     "eval": "commands.evaluate",
     "export": "commands.export",
-    "gate": "commands.evaluate",
+    "gate": "commands.gate",
     "improve": "commands.improve",
     "init": "commands.project",
+    "load": "commands.loaded",
+    "predict": "commands.predict",
     "report": "commands.project",
     "reward": "rewards.decorator",
     "sample": "commands.sample",

@@ -3,9 +3,10 @@
 import asyncio
 import ipaddress
 import json
+import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC
@@ -28,6 +29,7 @@ from tenacity import (
 from pawl.errors import InputError
 
 T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 MAX_REPLY_BYTES = 64 * 2**20
 MAX_RETRY_AFTER = 300
@@ -69,6 +71,12 @@ class Refused(Exception):
     def is_out_of_credit(self) -> bool:
         """OpenAI says so with the status of a rate limit, and Anthropic with that of a bad request."""
         return self.status == 402 or bool(_OUT_OF_CREDIT.search(f"{self.code} {self.message}"))
+
+    @property
+    def is_final(self) -> bool:
+        """No other request would be answered either. OpenRouter answers 403 to a single prompt that it flags."""
+        is_flagged = re.search("flagged|moderation", self.message)
+        return (self.status in (401, 402, 403, 404) and not is_flagged) or self.is_out_of_credit
 
 
 def secret(variable: str | None) -> str | None:
@@ -169,6 +177,46 @@ class Endpoint:
 
     def _shown(self, reply: Any) -> str:
         return shown(reply, self._key)
+
+
+_ABOUT_A_FIELD = re.compile("unsupported|not support|unknown|unrecognized|not permitted|deprecated", re.IGNORECASE)
+
+
+class ChatEndpoint(Endpoint):
+    """OpenAI's chat API. Servers differ in the optional fields that they take, and name the one that they refuse."""
+
+    def __init__(
+        self, name: str, url: str, api_key_env: str | None, timeout: float | None, optional: Collection[str] = ()
+    ) -> None:
+        """`optional` are further fields that a request can do without."""
+        address = urlsplit(url)
+        path = address.path.removesuffix("/chat/completions") or "/v1"
+        super().__init__(address._replace(path=path).geturl(), api_key_env, timeout)
+        self._name, self._optional = name, {"max_tokens", "temperature", "top_p", "seed", *optional}
+        self._left_out = {"max_completion_tokens"}
+
+    async def models(self) -> list[str]:
+        return await self.call("/models", read=lambda reply: [str(model["id"]) for model in reply["data"] or ()])
+
+    async def complete(self, fields: Mapping[str, Any], read: Callable[[Any], T], retries: int) -> T:
+        fields = {**fields, "max_completion_tokens": fields["max_tokens"]}
+        while True:
+            body = {field: value for field, value in fields.items() if field not in self._left_out}
+            try:
+                return await self.call("/chat/completions", body, read=read, retries=retries)
+            except Refused as refusal:
+                named = {field for field in self._optional & body.keys() if field in refusal.message}
+                if "cannot both" in refusal.message:  # Anthropic's models take temperature or top_p
+                    named &= {"top_p"}
+                elif not _ABOUT_A_FIELD.search(refusal.message):
+                    raise
+                if not named:
+                    raise
+                for field in sorted(named & {"temperature", "top_p"} - self._left_out):
+                    log.warning("%s: the server refuses `%s`, so its own default applies.", self._name, field)
+                self._left_out |= named
+                if "max_tokens" in named:
+                    self._left_out.discard("max_completion_tokens")
 
 
 def _parsed(content: bytes) -> Any:

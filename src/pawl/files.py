@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -19,6 +19,7 @@ _ENCODINGS = (
     *("cp874", "cp932", "gb18030", "cp949", "big5", *(f"cp{page}" for page in range(1250, 1259))),
 )
 """Unicode, and the code pages that Windows saves in."""
+_BLOCK = 1 << 18
 
 
 def read_text(path: str | Path, encoding: str | None = None) -> str:
@@ -31,6 +32,21 @@ def read_text(path: str | Path, encoding: str | None = None) -> str:
         cause = "This is not a text file: it holds NUL bytes."
         raise InputError(f"{cause} Remove them, or save it as UTF-8 text.", f"{path}:{line}")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def text_blocks(path: Path, encoding: str | None = None) -> Callable[[], Iterator[str]]:
+    """A function that gives the text of `read_text` in blocks of whole lines. Only UTF-8 is never held all at once."""
+
+    def blocks() -> Iterator[str]:
+        with path.open(encoding="utf-8-sig") as file:
+            while block := file.read(_BLOCK):
+                yield block + file.readline()
+
+    with suppress(OSError, ValueError):  # `read_text` decodes it, or says why not
+        if path.is_file() and not any("\0" in block for block in blocks()):
+            return blocks
+    whole = [read_text(path, encoding)]
+    return lambda: iter(whole)
 
 
 def read_bytes(path: Path) -> bytes:
@@ -82,12 +98,19 @@ def user_path(path: str | Path) -> Path:
 
 def write_text(path: str | Path, text: str) -> None:
     """Replace `path` with `text` in one step."""
+    with staged_file(path) as staged:
+        staged.write_bytes(text.encode())
+
+
+@contextmanager
+def staged_file(path: str | Path) -> Iterator[Path]:
+    """A file to write, which becomes `path` if the block ends without an error."""
     path = Path(path).resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     staged = _hidden(path, "new")
     try:
         with naming(path):
-            staged.write_bytes(text.encode())
+            yield staged
             _sync(staged)
             staged.replace(path)
     finally:

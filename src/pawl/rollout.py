@@ -98,7 +98,8 @@ async def rollout(actor: Actor, envs: EnvGroup, draw: int, member: int) -> Episo
                 return replace(episode, ending="max_total_tokens")
             seed = derive_seed(actor.seed, draw, member, number)
             cache_key = actor.cache_key if conversation is None else conversation
-            request = Request(prompt, within(actor.params, room), actor.slot, seed, draw, cache_key)
+            chat = {"messages": episode.messages if number else opening, "tools": row.tools}
+            request = Request(prompt, within(actor.params, room), actor.slot, seed, draw, cache_key, chat)
             turn = await actor.sampler.sample(request)
             message = {
                 "role": "assistant",

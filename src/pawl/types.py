@@ -209,6 +209,8 @@ class Request:
     """Requests of one group share their prompt, so they are best served from one cache."""
     conversation: Hashable | None = None
     """Set if a later turn may continue this one. Its cache is then worth keeping, until `Sampler.forget`."""
+    chat: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """The same prompt as `messages` and `tools`, for a server that applies its own template."""
 
 
 class Sampler(Protocol):

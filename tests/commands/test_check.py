@@ -1,9 +1,13 @@
+import contextlib
 import shutil
 
 import pytest
 import torch
+from transformers import AutoConfig
+from typer.testing import CliRunner
 
 import pawl
+from pawl.cli.main import app
 from pawl.commands.project import EXAMPLES
 from tests import tiny
 
@@ -62,10 +66,86 @@ def test_a_run_folder_given_as_the_base_points_at_model_adapter(project, trained
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_each_example_passes_check_and_is_never_overwritten(example, base, tmp_path):
     config = pawl.init(example, tmp_path)
-    if example != "env-server":  # which has its own test, with its server
+    if example not in ("env-server", "gsm8k"):  # which have their own tests, with a server and with public data
         assert pawl.check(config, f"model.name={base}").train_rows > 50
     with pytest.raises(pawl.InputError, match="here already"):
         pawl.init(example, tmp_path)
+
+
+def test_the_gsm8k_recipe_passes_check_with_the_override_that_its_config_and_init_both_give(
+    base, tmp_path, public_data
+):
+    printed = CliRunner().invoke(app, ["init", "gsm8k", str(tmp_path)]).stdout.splitlines()[-1].split()
+    config = tmp_path / "config.yaml"
+    assert printed[3:] == " ".join(config.read_text().splitlines()[3:5]).replace("#", "").replace("\\", "").split()[3:]
+    here = [f"data.train={public_data}/gsm8k/train.jsonl", f"data.eval={public_data}/gsm8k/test.jsonl"]
+    findings = pawl.check(config, *printed[3:], f"model.name={base}", *here)
+    assert (findings.eval_rows, findings.steps) == (50, 20)
+    assert "Put the final number in \\boxed{}." in findings.first_prompt
+
+
+@pytest.fixture(scope="module")
+def qwen3_4b(tmp_path_factory):
+    """Its shape, and no weights."""
+    folder = tmp_path_factory.mktemp("qwen3-4b")
+    shape = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_attention_heads": 32}
+    shape |= {"num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151936, "tie_word_embeddings": True}
+    AutoConfig.for_model("qwen3", **shape).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return f"model={{name: {folder}, device: cuda}}", "sampling.max_completion_length=4096", "train.prompts_per_step=8"
+
+
+def test_a_plan_for_a_card_needs_neither_the_card_nor_its_engine(project, qwen3_4b):
+    small, middling, large = (
+        pawl.check(project, *qwen3_4b, "sampling.engine=vllm-colocate", gpu=size) for size in (8, 16, 80)
+    )
+    assert (large.device, large.dtype, large.device_memory_gb) == ("a GPU of 80 GB", "bfloat16", 80)
+    assert large.memory.weights_gb == pytest.approx(2 * 4.02, abs=0.01)
+    assert [plan.memory.fits for plan in (small, middling, large)] == [False, True, True]
+    assert [plan.memory.vllm.fits for plan in (small, middling, large)] == [False, False, True]
+    one_answer = 4096 * 36 * 2 * 8 * 128 * 2 / 1e9
+    assert middling.memory.cache_gb / middling.memory.answers_at_once == pytest.approx(one_answer, rel=0.01)
+    assert 1 < middling.memory.answers_at_once < large.memory.answers_at_once == 64 and middling.memory_gb < 16
+
+
+def test_the_plan_is_printed_with_what_to_do_if_it_does_not_fit(project, qwen3_4b):
+    printed = CliRunner().invoke(app, ["check", str(project), *qwen3_4b, "--gpu", "8"]).stdout
+    assert "weights 8.0" in printed and "It does not fit. Set model.quantize" in printed
+    assert "colocated, it does not fit" in printed
+
+
+@pytest.mark.parametrize(("options", "message"), [({"gpu": 0}, "such as 24"), ({"gpu": 24, "time": True}, "one at")])
+def test_a_plan_that_makes_no_sense_is_refused(project, options, message):
+    with pytest.raises(pawl.InputError, match=message):
+        pawl.check(project, **options)
+
+
+def test_timing_takes_two_steps_and_leaves_no_trace_and_sees_no_held_out_row(project):
+    (project.parent / "demos.csv").write_text("text,completion\n1 bird,Z\n2 birds,ZZ\n")
+    settings, seen, steps = ("sft={data: demos.csv, max_steps: 50}", "train.max_steps=1000"), set(), set()
+
+    def reward(completion_ids, text, trainer_state, **_):
+        seen.update(text)
+        steps.update([trainer_state.global_step] if len(text) > 1 else [])
+        return [ids[0] for ids in completion_ids]
+
+    held_out = [{"text": f"held out {number}"} for number in range(40)]
+    with contextlib.chdir(project.parent):
+        time = pawl.check(project, *settings, time=True, rewards=[reward], eval_rows=held_out).time
+    assert steps == {0, 1} and not any("held out" in text for text in seen)
+    assert not (project.parent / "runs").exists()
+    parts = time.loading_seconds, time.sft_seconds, time.training_seconds, time.gate_seconds
+    assert min(parts) > 0 and time.total_seconds == pytest.approx(sum(parts))
+    assert time.training_seconds >= 999 * time.step_seconds
+
+
+@pytest.mark.parametrize("watch", ["run.eval_steps=0", "run.eval_steps=1"])
+def test_the_time_left_after_the_last_step_is_the_gate_s(project, caplog, watch):
+    caplog.set_level("INFO", "pawl")
+    for gate in ("true", "false"):
+        pawl.train(project, "train.max_steps=1", "run.merge=false", watch, f"gate.enabled={gate}", f"run.name=g{gate}")
+    gated, ungated = (record.progress.seconds_left for record in caplog.records if hasattr(record, "progress"))
+    assert gated > ungated == 0
 
 
 @pytest.mark.hub

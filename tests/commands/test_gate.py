@@ -6,6 +6,7 @@ import pytest
 import pawl
 from pawl.commands.models import resolve_model
 from pawl.commands.setup import open_job
+from pawl.runs.folder import RunFolder
 from tests import tiny
 from tests.projects import GATE_OFF, lines, manifest
 
@@ -20,6 +21,37 @@ def test_the_gate_alone_repeats_the_verdict_and_eval_gives_its_means(project, tr
     compared, score = trained.verdict.metrics["reward"], after.metrics["reward"]
     assert (before.metrics["reward"].mean, score.mean, after.rows) == (compared.before, compared.after, 40)
     assert score.low < score.mean <= score.high
+
+
+def test_a_run_that_was_not_gated_or_not_promoted_takes_the_verdict_and_loses_none(project, base):
+    run = pawl.train(project, *GATE_OFF).run_dir
+    few = pawl.gate(project, "data.eval_size=2", candidate=run)
+    assert few.verdict == RunFolder(run).read_verdict().verdict == "inconclusive"
+    fresh = [{"text": f"{number} owls"} for number in range(40)]
+    assert pawl.gate(project, candidate=run, eval_rows=fresh) == RunFolder(run).read_promotion()
+    assert pawl.report(run).runs[0].headline.outcome == "promoted" and len(lines(run / "answers.jsonl")) == 40
+
+    # Neither a later doubt nor another question takes a promotion away.
+    pawl.gate(project, "data.eval_size=3", candidate=run / "adapter")
+    for _ in range(2):
+        pawl.gate(project, candidate=base, incumbent=run)
+    assert RunFolder(run).read_verdict().promoted
+    records = [(line["candidate"], line["verdict"]) for line in lines(run / "gates.jsonl")]
+    assert records == [
+        (str(run), "inconclusive"),
+        (str(run), "promoted"),
+        (str(run / "adapter"), "inconclusive"),
+        (str(base), "rejected"),
+    ]
+
+
+def test_a_verdict_against_another_incumbent_is_not_the_run_s_and_one_that_is_replaced_is_kept(project, trained):
+    result = pawl.train(project, "train.max_steps=1", "train.learning_rate=1e-9")
+    pawl.gate(project, candidate=result.run_dir, incumbent=trained.adapter)
+    assert RunFolder(result.run_dir).read_verdict() == result.verdict
+    later = pawl.gate(project, "data.eval_size=20", candidate=result.run_dir)
+    assert RunFolder(result.run_dir).read_verdict() == later
+    assert [line["rows"] for line in lines(result.run_dir / "gates.jsonl")] == [40, 40, 20]
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

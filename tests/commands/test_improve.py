@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 import pawl
-from pawl.commands.evaluate import gate_verdict
+from pawl.commands.evidence import gate_verdict
 from pawl.config.load import load_config
 from tests.projects import lines, manifest, outcome, write_project
 

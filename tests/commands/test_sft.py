@@ -5,8 +5,10 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from typer.testing import CliRunner
 
 import pawl
+from pawl.cli.main import app
 from pawl.training.sft import Sft
 from pawl.training.step import Learner, StepReport
 from tests.projects import GATE_OFF, lines, manifest, outcome
@@ -78,6 +80,21 @@ def test_train_and_improve_take_up_a_warm_start_that_is_done_and_refuse_one_that
     rounds = pawl.improve(warm, "run.name=rounds", "train.max_steps=1", "run.merge=false", rounds=1)
     assert outcome(rounds.run_dir / "rounds/001") == outcome(first.run_dir)
     assert rounds.rounds[0].verdict.metrics["reward"].before == first.verdict.metrics["reward"].before
+
+
+WANTS_ZQ = "gate={metrics: [{use: regex, pattern: ZQ}], guards: {same_answer: null, general_ability: null}}"
+
+
+@pytest.mark.parametrize("command", [["train"], ["improve", "--rounds", "1"]])
+def test_a_warm_start_that_grpo_adds_nothing_to_is_gated_against_the_base_and_offered(warm, command):
+    arguments = [*command, str(warm), WANTS_ZQ, "sft.max_steps=40", "train.max_steps=1", "train.learning_rate=1e-6"]
+    first, again = (CliRunner().invoke(app, [*arguments, *more]) for more in ([], ["--resume", "--json"]))
+    run = warm.parent / "runs/config"
+    assert first.exit_code == again.exit_code == 3 and f"To take it: pawl export {run}/sft DIR" in first.stdout
+    (record,), offered = lines(run / "gates.jsonl"), json.loads(again.stdout)["warm_start"]
+    assert (offered["verdict"], offered["metrics"]["regex"]["gain"]) == ("promoted", 1) and offered["alpha"] < 0.01
+    assert record.items() >= offered.items() and not (run / "model").exists()
+    assert pawl.gate(warm, WANTS_ZQ, candidate=run / "sft").metrics["regex"].before == 0
 
 
 def test_an_interrupted_warm_start_resumes_exactly(warm, monkeypatch):

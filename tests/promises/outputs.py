@@ -11,7 +11,7 @@ from pawl.cli.main import app
 from tests.projects import lines, write_project
 
 _FILES = ("run.json", "gate.json", "adapter/pawl.json", "audit.json")
-_LOGS = ("metrics.jsonl", "rollouts.jsonl", "watch.jsonl", "answers.jsonl", "sft/metrics.jsonl")
+_LOGS = ("metrics.jsonl", "rollouts.jsonl", "watch.jsonl", "answers.jsonl", "sft/metrics.jsonl", "scored.jsonl")
 _USERS_OWN = ("config", "written", "code", "row", "data", "versions", "findings", "junk", "diagnoses")
 """What is under these depends on the project, or on how its run went."""
 
@@ -24,14 +24,16 @@ def outputs(folder, base):
     run = folder / "runs" / "config"
     commands = [
         ("init", "tickets", folder / "new"),
-        ("check", config),
+        ("check", config, "--gpu", "24"),
+        ("check", config, "--time"),
         ("audit", config),
         ("sft", config),
         ("train", config, "train.audit=true"),
-        ("eval", config),
+        ("eval", config, "--output", run / "scored.jsonl"),
         ("gate", config, "--candidate", run),
         ("improve", config, "run.name=loop", "--rounds", "1"),
         ("sample", run, "1 cat"),
+        ("predict", run, folder / "demos.csv", "--output", folder / "predicted.jsonl"),
         ("export", run, folder / "out", "--adapter"),
         ("report", run),
         ("convert", folder / "trl.yaml"),

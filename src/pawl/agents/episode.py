@@ -13,7 +13,7 @@ from pawl.agents.blame import blames_the_policy, mistake_in
 from pawl.errors import RunError
 from pawl.rollout import Actor, OutOfTime, new_cache_key, said, unscored, within
 from pawl.seeds import derive_seed
-from pawl.server.prompts import Prompt, Prompts, as_message, messages_of
+from pawl.server.prompts import Prompt, Prompts, as_message, chat_fields, messages_of
 from pawl.server.protocol import ChatBody, ChatMessage, ContextFull, Refusal
 from pawl.server.reader import Piece, Reader
 from pawl.threads import cancel
@@ -103,7 +103,10 @@ class AgentEpisode:
             for key in self._cache_keys:
                 self._actor.sampler.forget(key)
         if self._aborted.done():
-            raise self._aborted.result()
+            error = self._aborted.result()
+            if isinstance(error, EnvFailure):  # a served model gave no answer
+                return unscored(self._episode(), error, self._actor, self._row)
+            raise error
         return self._concluded(agent.result())
 
     def abort(self, error: BaseException) -> None:
@@ -166,7 +169,9 @@ class AgentEpisode:
             stop_strings=(*actor.params.stop_strings, *body.stop),
             top_logprobs=max(actor.params.top_logprobs, body.top_logprobs * body.logprobs),
         )
-        request = Request(prompt.ids, prompt.held(params), actor.slot, seed, self._draw, key)
+        request = Request(
+            prompt.ids, prompt.held(params), actor.slot, seed, self._draw, key, chat_fields(body, messages)
+        )
         self._cache_keys.append(key)
         await self._gathering.wait()
         turn = await actor.sampler.sample(request)

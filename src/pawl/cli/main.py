@@ -3,16 +3,27 @@
 import gc
 import io
 import sys
-from collections.abc import Callable
 from dataclasses import asdict
 from json import dumps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
-from typer.core import TyperCommand
 
 import pawl
+from pawl.cli import use
+from pawl.cli.app import (
+    MODEL_HELP,
+    ConfigFile,
+    Json,
+    Overrides,
+    Overwrite,
+    Resume,
+    app,
+    check_early,
+    command,
+    load,
+)
 from pawl.cli.show import results as show
 from pawl.cli.show.audit import audit_summary
 from pawl.cli.show.check import check_summary
@@ -22,26 +33,12 @@ from pawl.cli.terminal import NEGATIVE_VERDICT, terminal
 from pawl.text import printable
 
 if TYPE_CHECKING:
-    from pawl.config.schema import Config
+    pass
 
-MODEL_HELP = "A run folder, an adapter folder, a model folder or a Hub name."
-
-ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="section.key=value", help="Settings that override the file.")
+ANY_MODEL_HELP = f"{MODEL_HELP} Or a server's, as URL#NAME."
+KeyVariable = Annotated[
+    str | None, typer.Option(metavar="VARIABLE", help="The environment variable with the key for its URL.")
 ]
-Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
-Resume = Annotated[bool, typer.Option("--resume", help="Go on from where the run in run.dir stopped.")]
-Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Let the model run the Python code that it ships.")]
-
-
-app = typer.Typer(
-    help="Fine-tune a language model with GRPO + LoRA, and keep it only if held-out evidence says it is better.",
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
 
 
 def main() -> None:
@@ -51,59 +48,10 @@ def main() -> None:
     app(prog_name="pawl")
 
 
-class Command(TyperCommand):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Other trainers take settings as options, so say how they are written here."""
-        known = {"--", *(name for parameter in self.get_params(ctx) for name in parameter.opts)}
-        if "overrides" in known and not ctx.resilient_parsing:
-            for option in (argument.partition("=")[0] for argument in args if argument.startswith("--")):
-                if option not in known and (setting := _setting_for(option)):
-                    ctx.fail(f"No such option: {option}. Write a setting as section.key=value: {setting}=...")
-        return super().parse_args(ctx, args)
-
-
-def _setting_for(option: str) -> str | None:
-    from pawl.config.messages import setting_meant
-
-    name = option.removeprefix("--")
-    return setting_meant((name,), []) or (name if "." in name else None)
-
-
-def load(config: Path, overrides: list[str] | None) -> "Config":
-    """Read the config before the job is imported, so that a typo is reported without the wait for torch."""
-    from pawl.config.load import load_config
-
-    return load_config(config, overrides or ())
-
-
-def check_early(config: Path, overrides: list[str] | None, resume: bool, command: str) -> None:
-    """The same for a command that may resume, which needs the file and the overrides apart."""
-    from pawl.runs.resume import load_settings
-
-    load_settings(config, overrides or (), resume, command)
-
-
-def command(function: Callable[..., None]) -> Callable[..., None]:
-    return app.command(cls=Command)(function)
-
-
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"pawl {pawl.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    _: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_show_version)] = False,
-) -> None:
-    pass
-
-
 @command
 def init(
     example: Annotated[
-        str, typer.Argument(metavar="EXAMPLE", help="tickets, judge-loop, dialogue, tools, agent or env-server.")
+        str, typer.Argument(metavar="EXAMPLE", help="tickets, gsm8k, judge-loop, dialogue, tools, agent or env-server.")
     ],
     directory: Annotated[Path, typer.Argument(metavar="DIR")],
     json: Json = False,
@@ -115,11 +63,17 @@ def init(
 
 
 @command
-def check(config: ConfigFile, overrides: Overrides = None, json: Json = False) -> None:
+def check(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    gpu: Annotated[float | None, typer.Option(metavar="GB", help="Plan for a card with this much memory.")] = None,
+    time: Annotated[bool, typer.Option("--time", help="Time two steps, and estimate the whole run.")] = False,
+    json: Json = False,
+) -> None:
     """Validate the config, data and rewards without loading weights, and show what a run would be."""
     with terminal(json) as present:
         settings = load(config, overrides)
-        findings = pawl.check(settings)
+        findings = pawl.check(settings, gpu=gpu, time=time)
         present(findings.to_json(), check_summary(findings))
 
 
@@ -159,8 +113,8 @@ def train(config: ConfigFile, overrides: Overrides = None, resume: Resume = Fals
     with terminal(json) as present:
         check_early(config, overrides, resume, "train")
         result = pawl.train(config, *overrides or (), resume=resume)
-        gate = result.verdict and result.verdict.to_json()
-        present(show.paths(result) | {"candidate": result.candidate, "gate": gate}, show.train_summary(result))
+        figures = {"candidate": result.candidate, "gate": result.verdict and result.verdict.to_json()}
+        present(show.common_keys(result) | figures, show.train_summary(result))
     raise typer.Exit(NEGATIVE_VERDICT if result.verdict and not result.verdict.promoted else 0)
 
 
@@ -168,28 +122,47 @@ def train(config: ConfigFile, overrides: Overrides = None, resume: Resume = Fals
 def eval(
     config: ConfigFile,
     overrides: Overrides = None,
-    model: Annotated[str | None, typer.Option(metavar="MODEL", help=f"{MODEL_HELP} Default: the config's.")] = None,
+    model: Annotated[str | None, typer.Option(metavar="MODEL", help=f"{ANY_MODEL_HELP} Default: the config's.")] = None,
+    split: Annotated[
+        Literal["test", "validation", "train"] | None, typer.Option(help="Default: test, the held-out rows.")
+    ] = None,
+    samples: Annotated[int | None, typer.Option(metavar="N", help="Answers for each row, with pass@k.")] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write each row, with its answer, reference and scores.")
+    ] = None,
+    wrong_only: Annotated[
+        bool, typer.Option("--wrong-only", help="Write only the training rows that are wrong, for data.train.")
+    ] = False,
+    overwrite: Overwrite = False,
+    api_key_env: KeyVariable = None,
     json: Json = False,
 ) -> None:
-    """Score a model on the held-out rows, with intervals."""
+    """Score a model, with intervals, and row by row if you wish."""
     with terminal(json) as present:
         settings = load(config, overrides)
-        evaluation = pawl.eval(settings, model=model)
-        present(evaluation.to_json(), show.eval_summary(evaluation))
+        options: dict[str, Any] = {"split": split, "samples": samples, "output": output, "wrong_only": wrong_only}
+        evaluation = pawl.eval(settings, model=model, **options, overwrite=overwrite, api_key_env=api_key_env)
+        summary = list(show.eval_summary(evaluation))
+        if wrong_only and evaluation.wrong:
+            summary += show.training_on_wrong_rows(evaluation, [str(config), *(overrides or ())], settings, model)
+        present(evaluation.to_json(), summary)
 
 
 @command
 def gate(
     config: ConfigFile,
-    candidate: Annotated[str, typer.Option(metavar="MODEL", help=MODEL_HELP)],
+    candidate: Annotated[str, typer.Option(metavar="MODEL", help=ANY_MODEL_HELP)],
     overrides: Overrides = None,
     incumbent: Annotated[str | None, typer.Option(metavar="MODEL", help="The model to beat.")] = None,
+    api_key_env: KeyVariable = None,
+    incumbent_api_key_env: KeyVariable = None,
     json: Json = False,
 ) -> None:
     """Decide whether the candidate is better than the incumbent. Exits 3 unless it is promoted."""
     with terminal(json) as present:
         settings = load(config, overrides)
-        verdict = pawl.gate(settings, candidate=candidate, incumbent=incumbent)
+        keys: dict[str, Any] = {"api_key_env": api_key_env, "incumbent_api_key_env": incumbent_api_key_env}
+        verdict = pawl.gate(settings, candidate=candidate, incumbent=incumbent, **keys)
         present(verdict.to_json(), show.gate_summary(verdict, candidate))
     raise typer.Exit(0 if verdict.promoted else NEGATIVE_VERDICT)
 
@@ -209,7 +182,7 @@ def improve(
         result = pawl.improve(config, *overrides or (), rounds=rounds, patience=patience, resume=resume)
         summary = {"champion": result.champion, "verdicts": [round.verdict.verdict for round in result.rounds]}
         overall = {"against_original": result.verdict and result.verdict.to_json()["metrics"]}
-        present(show.paths(result) | summary | overall, show.improve_summary(result))
+        present(show.common_keys(result) | summary | overall, show.improve_summary(result))
     raise typer.Exit(0 if result.champion else NEGATIVE_VERDICT)
 
 
@@ -229,54 +202,8 @@ def sweep(
         check_early(config, split_axes(overrides)[1], resume, "sweep")
         result = pawl.sweep(config, *overrides, resume=resume)
         figures = {"arms": list(map(asdict, result.arms)), "gate": result.verdict and result.verdict.to_json()}
-        present(show.paths(result) | figures, show.sweep_summary(result))
+        present(show.common_keys(result) | figures, show.sweep_summary(result))
     raise typer.Exit(NEGATIVE_VERDICT if result.verdict and not result.verdict.promoted else 0)
-
-
-@command
-def sample(
-    model: Model,
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="It fills the template that the model trained with.")],
-    task: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Which of env.tasks words the prompt. Default: the first.")
-    ] = None,
-    temperature: Annotated[float, typer.Option(help="0 takes the likeliest token.")] = 0.0,
-    max_tokens: Annotated[int | None, typer.Option(help="Default: the limit in training.")] = None,
-    seed: int = 0,
-    device: Annotated[str, typer.Option(help="auto, cpu, mps, cuda or cuda:N.")] = "auto",
-    trust_remote_code: Trust = False,
-    json: Json = False,
-) -> None:
-    """Show answers from the trained model and from its base, side by side."""
-    with terminal(json) as present:
-        options: dict[str, Any] = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed, "device": device}
-        answers = pawl.sample(model, prompt, task=task, **options, trust_remote_code=trust_remote_code)
-        present(vars(answers), show.sample_summary(answers))
-
-
-@command
-def export(
-    model: Model,
-    directory: Annotated[
-        Path | None, typer.Argument(metavar="DIR", help="A new or empty folder. --push can do without.")
-    ] = None,
-    adapter: Annotated[bool, typer.Option("--adapter", help="Write the adapter alone, and do not merge.")] = False,
-    dtype: Annotated[
-        Literal["auto", "bfloat16", "float16", "float32"],
-        typer.Option(help="auto keeps the base's 16 bits unless they would lose the update."),
-    ] = "auto",
-    push: Annotated[
-        str | None, typer.Option(metavar="OWNER/NAME", help="Push it to this repository on the Hub.")
-    ] = None,
-    public: Annotated[bool, typer.Option("--public", help="Let the repository be public.")] = False,
-    trust_remote_code: Trust = False,
-    json: Json = False,
-) -> None:
-    """Write a merged model or the adapter, or push it to the Hub, whatever the gate said."""
-    with terminal(json) as present:
-        options: dict[str, Any] = {"adapter": adapter, "dtype": dtype, "push": push, "public": public}
-        exported = pawl.export(model, directory, **options, trust_remote_code=trust_remote_code)
-        present(vars(exported), show.export_summary(exported))
 
 
 @command
@@ -291,33 +218,6 @@ def report(
     with terminal(json) as present:
         report = pawl.report(*runs, output=output)
         present(asdict(report), report_summary(report))
-
-
-@command
-def serve(
-    model: Model,
-    host: Annotated[str, typer.Option(help="Any address but loopback needs a key in PAWL_API_KEY.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(help="0 takes any free port.")] = 8000,
-    adapters: Annotated[
-        Path | None, typer.Option(help="Let requests load the adapters inside this folder. Training needs it.")
-    ] = None,
-    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")] = None,
-    device: Annotated[str, typer.Option(help="auto, cpu, mps, cuda or cuda:N.")] = "auto",
-    dtype: Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")] = "auto",
-    trust_remote_code: Trust = False,
-) -> None:
-    """Serve a model to OpenAI clients, and to training runs in place of vLLM."""
-    with terminal(as_json=False):
-        pawl.serve(
-            model,
-            host=host,
-            port=port,
-            adapters=adapters,
-            revision=revision,
-            device=device,
-            dtype=dtype,
-            trust_remote_code=trust_remote_code,
-        )
 
 
 @command
@@ -344,3 +244,7 @@ def convert(
 def schema() -> None:
     """Print a JSON Schema of the config, for an editor."""
     print(dumps(pawl.schema(), indent=2))
+
+
+for function in (use.sample, use.predict, use.export, use.serve):
+    command(function)

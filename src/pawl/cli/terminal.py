@@ -23,7 +23,7 @@ from pawl.text import duration, number, printable
 from pawl.training.distributed import is_worker
 
 if TYPE_CHECKING:
-    from pawl.runs.logs import Progress
+    from pawl.runs.logs import Progress, RowProgress
 
 NEGATIVE_VERDICT = 3
 """The exit code when the gate does not promote, or the audit finds a fault."""
@@ -63,7 +63,8 @@ def terminal(as_json: bool) -> Iterator[Show]:
         logger.addHandler(reporter)
         stack.callback(logger.removeHandler, reporter)
         stack.callback(reporter.close)
-        logger.setLevel(logging.WARNING if is_worker() else logging.INFO)
+        stack.callback(logger.setLevel, logging.INFO)
+        logger.setLevel(logging.WARNING if is_worker() else logging.DEBUG if reporter.is_interactive else logging.INFO)
         stack.callback(setattr, logger, "propagate", logger.propagate)
         logger.propagate = False  # a reward file may call logging.basicConfig
         if as_json:
@@ -119,13 +120,18 @@ class Reporter(logging.Handler):
     def __init__(self, console: Console, errors: Console) -> None:
         super().__init__()
         self._console, self._errors = console, errors
+        self.is_interactive = console.is_interactive
         self._live: Live | None = None
         self._trend = Trend()
 
     def emit(self, record: logging.LogRecord) -> None:
         progress = getattr(record, "progress", None)
-        if progress is not None and self._console.is_interactive:
+        if progress is not None and self.is_interactive:
             self._draw(progress)
+        elif (rows := getattr(record, "rows", None)) and self.is_interactive:
+            self._draw_rows(rows)
+        elif record.levelno < logging.INFO:
+            pass
         elif record.levelno < logging.WARNING:
             self._console.print(printable(record.getMessage()))
         else:  # through the panel's console while there is one, which prints above it
@@ -138,15 +144,28 @@ class Reporter(logging.Handler):
         self._live, self._trend = None, Trend()
 
     def _draw(self, progress: "Progress") -> None:
-        if self._live is None:
-            self._live = Live(console=self._console, auto_refresh=False, redirect_stdout=not self._console.stderr)
-            self._live.start()
         value = progress.headline[1]
         if value is not None and math.isfinite(value):
             self._trend.add(value)
-        self._live.update(panel(progress, self._trend), refresh=True)
+        self._update(panel(progress, self._trend), transient=False)
         if progress.metrics["step"] == progress.total_steps:
             self.close()
+
+    def _draw_rows(self, progress: "RowProgress") -> None:
+        bar = Table.grid(padding=(0, 2))
+        bar.add_row(ProgressBar(progress.total, progress.done, width=_WIDTH), str(progress))
+        self._update(bar, transient=True)
+        if progress.done == progress.total:
+            self.close()
+
+    def _update(self, shown: RenderableType, transient: bool) -> None:
+        if self._live and self._live.transient != transient:  # training stopped early, and the gate follows
+            self.close()
+        if self._live is None:
+            redirects = not self._console.stderr
+            self._live = Live(console=self._console, auto_refresh=False, transient=transient, redirect_stdout=redirects)
+            self._live.start()
+        self._live.update(shown, refresh=True)
 
 
 def panel(progress: "Progress", trend: Trend) -> RenderableType:

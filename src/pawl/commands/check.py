@@ -7,7 +7,9 @@ from statistics import median_low
 from typing import Any
 
 from pawl.commands.audit import failures_unlogged
+from pawl.commands.memory_plan import MemoryPlan, plan_run, plan_warm_start_alone, size_of
 from pawl.commands.setup import Job, Rewards, Rows, open_job
+from pawl.commands.timing import TimeEstimate, time_run, time_warm_start_alone
 from pawl.commands.train import prepare, prepare_sft
 from pawl.config.envs import CustomEnv, PayingEnv
 from pawl.config.load import ConfigSource, load_config
@@ -18,15 +20,13 @@ from pawl.evaluation.stats import smallest_detectable_gain
 from pawl.evaluation.verdict import look_alpha
 from pawl.model import hardware
 from pawl.model.architectures import is_tested
-from pawl.model.lora import Adapter, highest_rank, tensors
-from pawl.model.memory import MemoryEstimate
+from pawl.model.lora import Adapter, highest_rank
 from pawl.rollout import Actor, rollout_row
 from pawl.runs.resume import Settings
 from pawl.runtime.spec import ModelSpec
 from pawl.runtime.vllm import vllm_command
 from pawl.threads import EventLoop
 from pawl.training.sft import WarmStart
-from pawl.training.step import is_checkpointed, token_budget
 from pawl.types import BASE_SLOT, Request, Tokens, Turn
 
 ROWS_COUNTED = 2000
@@ -46,6 +46,7 @@ class CheckResult:
     memory_gb: float
     """An estimate of the peak, with the longest prompts and answers."""
     device_memory_gb: float
+    memory: MemoryPlan
     sft_rows: int
     sft_steps: int
     train_rows: int = 0
@@ -58,6 +59,7 @@ class CheckResult:
     """For `vllm-server`: how to start each server."""
     smallest_detectable_gain: float | None = None
     """On a right-or-wrong metric: the gain that the gate would promote 80% of the time."""
+    time: TimeEstimate | None = None
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -66,6 +68,8 @@ class CheckResult:
 def check(
     config: ConfigSource,
     *overrides: str,
+    gpu: float | None = None,
+    time: bool = False,
     rewards: Rewards = None,
     metrics: Rewards = None,
     rows: Rows = None,
@@ -74,25 +78,31 @@ def check(
     """Raises InputError for whatever would stop `train` before its first step, short of the weights themselves.
 
     A config with a warm start and neither prompts nor rewards is checked for `sft`, and its `steps` are 0.
+    `gpu` plans for a card of that many GB. `time` loads the weights after all, and times two steps on this machine.
     """
+    if gpu is not None and not 1 <= gpu <= 10_000:
+        raise InputError("--gpu takes the card's memory in GB, such as 24.")
+    if gpu and time:
+        raise InputError("--time measures this machine, and --gpu plans for another. Give one at a time.")
     settings = load_config(config, overrides)
+    if gpu:
+        settings = settings.changed(model={"device": "cpu"})
     if rows is None and rewards is None and _is_only_a_warm_start(settings):
-        return _check_warm_start(settings)
+        return _check_warm_start(settings, gpu, time)
     with open_job(settings, (), rewards, metrics, rows, eval_rows, trains=True) as job:
-        start, first_prompt = prepare(job), job.loop.run(_first_prompt(job))
-    spec, encoder, train = job.spec, job.spec.encoder, job.splits.train
+        start, first_prompt = prepare(job, engine_is_here=not gpu), job.loop.run(_first_prompt(job))
+        timed = job.loop.run(time_run(job, start)) if time else None
+    spec, encoder, train = _planned(job.spec, gpu), job.spec.encoder, job.splits.train
     lengths = [encoder.length(row) for row in train[:: math.ceil(len(train) / ROWS_COUNTED)]]
     if not any(lengths) or is_agent(job.config.env):  # the environment writes the prompts
         lengths = [len(first_prompt)]
-    estimate = spec.estimate
-    peak = _peak_memory(job, estimate, _size(start.first), min(max(lengths), encoder.limit))
-    beside = sum(other.estimate.weights for other in job.frozen.local.values())
+    beside = [_planned(other, gpu) for other in job.frozen.local.values()]
+    memory = plan_run(job, spec, beside, start.first, min(max(lengths), encoder.limit))
     urls = job.config.sampling.urls if job.config.sampling.engine == "vllm-server" else []
     return CheckResult(
-        **_about_the_model(job.config, spec, estimate, start.first, start.warm_start),
+        **_about_the_model(job.config, spec, memory, start.first, start.warm_start),
         first_prompt=encoder.renderer.tokenizer.decode(first_prompt),
         prompt_tokens=_counted(lengths, encoder.limit),
-        memory_gb=(peak + beside) / 1e9,
         train_rows=len(train),
         watch_rows=len(job.splits.watch),
         eval_rows=len(job.confirm.rows),
@@ -103,47 +113,46 @@ def check(
         smallest_detectable_gain=smallest_detectable_gain(
             len(job.confirm.deciding.prompts), look_alpha(job.config.gate.alpha, 1)
         ),
+        time=timed,
     )
+
+
+def _planned(spec: ModelSpec, gpu: float | None) -> ModelSpec:
+    return spec.on_a_card(int(gpu * 1e9)) if gpu else spec
 
 
 def _is_only_a_warm_start(config: Config) -> bool:
     return config.sft is not None and not (config.data.train or config.rewards or isinstance(config.env, PayingEnv))
 
 
-def _check_warm_start(config: Config) -> CheckResult:
+def _check_warm_start(config: Config, gpu: float | None, time: bool) -> CheckResult:
     with EventLoop() as loop:
         spec, warm_start, first = prepare_sft(Settings(config, None), loop)
-    examples, estimate = (
-        warm_start.examples,
-        spec.estimate,
-    )
-    longest = max(len(turn.prompt_ids) + len(turn.sampled_ids) for example in examples for turn in example.turns)
-    packed = max(longest, min(token_budget(config.train, estimate), warm_start.settings.rows_per_step * longest))
+        timed = loop.run(time_warm_start_alone(spec, warm_start, first)) if time else None
+    spec, examples = _planned(spec, gpu), warm_start.examples
     return CheckResult(
-        **_about_the_model(config, spec, estimate, first, warm_start),
+        **_about_the_model(config, spec, plan_warm_start_alone(spec, warm_start, first), first, warm_start),
         first_prompt=spec.renderer.tokenizer.decode(examples[0].turns[0].prompt_ids),
         prompt_tokens=_counted([len(example.turns[0].prompt_ids) for example in examples], spec.encoder.context),
-        memory_gb=estimate.peak(_size(first), 0, packed, is_checkpointed(config.train, estimate, packed)) / 1e9,
+        time=timed,
     )
 
 
 def _about_the_model(
-    config: Config, spec: ModelSpec, estimate: MemoryEstimate, first: Adapter, warm_start: WarmStart | None
+    config: Config, spec: ModelSpec, memory: MemoryPlan, first: Adapter, warm_start: WarmStart | None
 ) -> dict[str, Any]:
     return {
         "config": config.model_dump(mode="json", by_alias=True),
-        "device": hardware.describe(spec.device),
+        "device": f"a GPU of {spec.memory / 1e9:g} GB" if spec.memory else hardware.describe(spec.device),
         "dtype": hardware.dtype_name(spec.dtype),
         "path": "fast" if is_tested(spec.meta_model) else "plain",
-        "trainable_parameters": _size(first),
-        "device_memory_gb": estimate.memory / 1e9,
+        "trainable_parameters": size_of(first),
+        "memory_gb": memory.peak_gb,
+        "device_memory_gb": spec.estimate.memory / 1e9,
+        "memory": memory,
         "sft_rows": len(warm_start.examples) if warm_start else 0,
         "sft_steps": warm_start.total_steps if warm_start else 0,
     }
-
-
-def _size(adapter: Adapter) -> int:
-    return sum(tensor.numel() for tensor in tensors(adapter))
 
 
 def _counted(lengths: list[int], limit: int) -> dict[str, int]:
@@ -183,17 +192,3 @@ class _NoSampler:
 
     def forget(self, conversation: Hashable) -> None:
         pass
-
-
-def _peak_memory(job: Job, estimate: MemoryEstimate, parameters: int, prompt: int) -> int:
-    sampling, train, shares_prefixes = job.config.sampling, job.config.train, is_tested(job.spec.meta_model)
-    # The environment is taken to say as much as the policy may.
-    said = (2 * job.config.env.max_turns - 1) * sampling.completion_limit
-    episode = min(prompt + said, job.spec.encoder.context)
-    group = sampling.num_generations * episode - (sampling.num_generations - 1) * prompt * shares_prefixes
-    batch = train.prompts_per_step * group
-    packed = max(episode, min(token_budget(train, estimate, prompt * shares_prefixes), batch))
-    states = train.prompts_per_step * (sampling.num_generations + 1) * estimate.cache_per_sequence
-    capacity = job.spec.limits(estimate).cache_tokens * estimate.cache_per_token
-    cached = min(batch * estimate.cache_per_token + states, capacity)
-    return estimate.peak(parameters, cached, packed, is_checkpointed(train, estimate, packed))

@@ -1,34 +1,37 @@
-"""`pawl eval` and `pawl gate`: one model's held-out scores, and whether a candidate is better than the incumbent."""
+"""`pawl eval`: one model's scores on a split, in all and row by row."""
 
-import hashlib
 import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import Any, Literal
 
-from pawl.commands.audit import failures_unlogged, scores_of_junk
-from pawl.commands.models import ModelSource, load_models, resolve_model
+from pawl.commands.evidence import as_exported, leak_into
+from pawl.commands.models import ModelSource, load_models, resolve_model, resolve_source
 from pawl.commands.setup import Job, Rewards, Rows, open_job
-from pawl.config.load import ConfigSource
+from pawl.config.envs import ServerEnv
+from pawl.config.load import ConfigSource, load_config
+from pawl.config.rewards import Range
+from pawl.config.schema import Config
 from pawl.data.keys import likenesses
+from pawl.data.splits import EVAL_PREFIX, SPLIT_COLUMN, held_out_file_for
+from pawl.data.writers import output_path, write_rows
 from pawl.errors import InputError, RunError
-from pawl.evaluation.evaluate import EvalModel, EvalResult, EvalSet, Metric, evaluate
-from pawl.evaluation.guards import run_guards
-from pawl.evaluation.stats import enclosing, estimate
-from pawl.evaluation.verdict import PairedScores, Verdict, decide, look_alpha, round_alpha
+from pawl.evaluation.evaluate import EvalResult, EvalSet, Metric, evaluate, reference_of
+from pawl.evaluation.stats import estimate
 from pawl.files import user_path
-from pawl.model.lora import digest
-from pawl.model.policy import ordinary_text_likelihood
-from pawl.runs.folder import RunFolder, take_look
-from pawl.runs.saved_model import among, read_history
-from pawl.seeds import row_index
+from pawl.runs.folder import RunFolder
+from pawl.runs.gates import held_out_prompts
+from pawl.runtime.served import ServedRuntime, is_url
 from pawl.types import Row
 
 log = logging.getLogger(__name__)
 
-RANGE_ROWS = 100
-"""A deciding metric that states no range gets one from this many training rows, and never from held-out ones."""
+Split = Literal["test", "validation", "train"]
+
+MOST_SAMPLES = 1024
 
 
 @dataclass(frozen=True)
@@ -45,273 +48,224 @@ class Score:
 
 @dataclass(frozen=True)
 class Evaluation:
+    split: Split
     rows: int
     confidence: float
     metrics: Mapping[str, Score]
     types: Mapping[str, Score]
     """The first metric, by `gate.by` or by task."""
+    pass_at: Mapping[int, Score] = field(default_factory=dict)
+    """With several samples: the chance that one of k is right."""
+    wrong: int = 0
+    """The rows with an answer that falls short of the first metric's full marks."""
+    output: Path | None = None
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        pass_at = {str(k): asdict(score) for k, score in self.pass_at.items()}
+        return asdict(self) | {"pass_at": pass_at, "output": self.output and str(self.output)}
 
 
 def eval(
     config: ConfigSource,
     *overrides: str,
     model: str | Path | None = None,
+    split: Split | None = None,
+    samples: int | None = None,
+    output: str | Path | None = None,
+    wrong_only: bool = False,
+    overwrite: bool = False,
+    api_key_env: str | None = None,
     rewards: Rewards = None,
     metrics: Rewards = None,
     rows: Rows = None,
     eval_rows: Rows = None,
 ) -> Evaluation:
-    """Score `model`, or else the model that the config names, with the gate's rows, metrics and decoding."""
-    with open_job(config, overrides, rewards, metrics, rows, eval_rows) as job:
-        job.require_held_out_rows()
-        if model and (leak := leak_into(job.confirm, model)):
-            log.warning("%s Its scores flatter it.", leak)
-        result = job.loop.run(_evaluate_one(job, model))
-    eval_set, alpha = job.confirm, job.config.gate.alpha
+    """Score `model`, or else the model that the config names, with the gate's metrics and decoding.
+
+    `wrong_only` writes the training rows that it gets wrong, as a file that `data.train` takes.
+    """
+    split = _checked_split(split, wrong_only, output)
+    settings = _with_samples(load_config(config, overrides), samples)
+    inputs = [settings.data.train, settings.data.eval, settings.sft.data if settings.sft else None]
+    inputs += [metric.data for metric in settings.gate.metrics]
+    path = None if output is None else output_path(output, overwrite, inputs)
+    with open_job(settings, (), rewards, metrics, rows, eval_rows) as job:
+        eval_set, test_file = _eval_set(job, split, model), None
+        if path and wrong_only:
+            _require_trainable(job, eval_set.rows, path)
+            if job.confirm.rows and settings.data.eval is None and eval_rows is None:
+                test_file = output_path(held_out_file_for(path), overwrite, inputs)
+        sources = {str(model or "the config's model"): resolve_source(job, model, api_key_env)}
+        result = job.loop.run(_evaluate_one(job, eval_set, sources))
     for metric, scores in result.scores.items():
         if all(score is None for score in scores):
             raise RunError(f"{metric.name} scored none of the {len(scores)} rows. Check what it returns or raises.")
 
-    def summary(scores: Sequence[float | None], metric: Metric) -> Score:
-        known = [score for score in scores if score is not None]
-        return Score(**asdict(estimate(known, metric.range, alpha)), rows=len(known), unscored=len(scores) - len(known))
+    marks = _Marks(eval_set.deciding, result)
+    lines = list(_lines(job.config, eval_set, result, marks, split, wrong_only)) if path else []
+    if test_file and lines:
+        write_rows(test_file, lambda: ({**row.values, SPLIT_COLUMN: "test"} for row in job.confirm.rows))
+        log.info("The held-out rows are in %s. A run on %s is gated on them.", test_file, path and path.name)
+    if path:
+        write_rows(path, lambda: iter(lines))
+    return _summary(eval_set, result, marks, split, job.config, path)
 
-    types = eval_set.by_type(result.scores[eval_set.deciding])
-    return Evaluation(
-        len(eval_set.rows),
-        1 - alpha,
-        {metric.name: summary(result.scores[metric], metric) for metric in eval_set.metrics},
-        {kind: summary(scores, eval_set.deciding) for kind, scores in types.items() if set(scores) != {None}},
+
+def _checked_split(split: Split | None, wrong_only: bool, output: str | Path | None) -> Split:
+    if split not in (None, "test", "validation", "train"):
+        raise InputError("--split must be test, validation or train.")
+    if wrong_only and split not in (None, "train"):
+        fix = f"To see what is wrong in the {split} split, leave it out, and read the column {EVAL_PREFIX}right."
+        raise InputError(f"--wrong-only writes rows to train on, so it reads only the training split. {fix}")
+    if wrong_only and output is None:
+        raise InputError("--wrong-only needs a file to write to. Add --output wrong.jsonl.")
+    return split or ("train" if wrong_only else "test")
+
+
+def _with_samples(config: Config, samples: int | None) -> Config:
+    if samples is None:
+        return config
+    if not 1 <= samples <= MOST_SAMPLES:
+        raise InputError(f"--samples must be from 1 to {MOST_SAMPLES:,}.")
+    temperature = config.gate.temperature
+    if samples > 1 and not temperature:
+        temperature = config.sampling.temperature
+        log.info("Greedy answers would all be the same, so these are drawn at temperature %g.", temperature)
+    return config.changed(gate={"samples": samples, "temperature": temperature})
+
+
+def _eval_set(job: Job, split: Split, model: str | Path | None) -> EvalSet:
+    if split == "test":
+        job.require_held_out_rows()
+        if model and (leak := leak_into(job.confirm, job.config.run_dir if is_url(model) else model)):
+            log.warning("%s Its scores flatter it.", leak)
+        return job.confirm
+    if split == "train":
+        return job.eval_set_of(_never_held_out(job, model), "training")
+    if not job.splits.watch:
+        raise InputError("There are no validation rows. Set data.watch_size, and leave run.eval_steps above 0.")
+    return job.eval_set_of(job.splits.watch, "validation")
+
+
+def _never_held_out(job: Job, model: str | Path | None) -> list[Row]:
+    """A run may have been gated on other rows than the config now holds out."""
+    folders = [job.config.run_dir, *([user_path(model).resolve()] if model and not is_url(model) else [])]
+    runs = [run.owner for folder in folders if (run := RunFolder.holding(folder))]
+    held_out = {key for run in runs for key in held_out_prompts(run)}
+    rows = [row for row in job.splits.train if likenesses(row)[-1].hex()[:12] not in held_out]
+    if not rows:
+        raise InputError("This model's run was gated on all of these rows, so they are held out.", "data.train")
+    if left_out := len(job.splits.train) - len(rows):
+        log.warning("%d of these rows were held out when this model's run was gated, so they are left out.", left_out)
+    return rows
+
+
+def _require_trainable(job: Job, rows: Sequence[Row], path: Path) -> None:
+    if isinstance(job.config.env, ServerEnv):
+        raise InputError("A server's problems cannot go in data.train. In place of --wrong-only, give --split train.")
+    columns = rows[0].values.keys()
+    is_flat = all(
+        row.values.keys() == columns and not any(isinstance(value, list | dict) for value in row.values.values())
+        for row in rows
     )
+    if path.suffix.lower() != ".jsonl" and not is_flat:
+        cause = (
+            "These rows have nested values or differ in their columns, so a table would not give them back as they are."
+        )
+        raise InputError(f"{cause} Name a .jsonl file.", path.name)
 
 
-async def _evaluate_one(job: Job, model: str | Path | None) -> EvalResult:
-    sources = {str(model or "the config's model"): resolve_model(job, model)}
-    if any(metric.scorer.compares for metric in job.confirm.metrics):  # a judge that ranks needs a rival
+async def _evaluate_one(job: Job, eval_set: EvalSet, sources: dict[str, ModelSource]) -> EvalResult:
+    if any(metric.scorer.compares for metric in eval_set.metrics):  # a judge that ranks needs a rival
         sources["its rival, the config's model,"] = resolve_model(job, None)
     async with load_models(job, sources) as models:
-        return (await evaluate([_as_exported(one) for one in reversed(models)], job.confirm, job.confirm.metrics))[-1]
+        results = await evaluate([as_exported(one) for one in reversed(models)], eval_set, eval_set.metrics)
+    runtime = models[0].runtime
+    if isinstance(runtime, ServedRuntime) and runtime.sampler.difference_in_prompts:
+        log.warning("%s", runtime.sampler.difference_in_prompts)
+    return results[-1]
 
 
-def gate(
-    config: ConfigSource,
-    *overrides: str,
-    candidate: str | Path,
-    incumbent: str | Path | None = None,
-    rewards: Rewards = None,
-    metrics: Rewards = None,
-    rows: Rows = None,
-    eval_rows: Rows = None,
-) -> Verdict:
-    """Compare two models on the config's held-out rows.
+class _Marks:
+    """An answer is right if it has all that the first metric can give."""
 
-    For a run's `candidate/`, the incumbent defaults to the model that the run promoted. For any other, it is the
-    config's warm start if that has been trained, or else the model that the config names.
-    """
-    with open_job(config, overrides, rewards, metrics, rows, eval_rows) as job:
-        job.require_held_out_rows()
-        if leak := leak_into(job.confirm, candidate):
-            raise InputError(f"{leak} Gate it on rows that it has not seen: set data.eval.")
-        run = _run_of(candidate, job)
-        pair = resolve_model(job, incumbent or _default_incumbent(job, candidate, run)), resolve_model(job, candidate)
-        return job.loop.run(_load_and_gate(job, pair, run))
+    def __init__(self, metric: Metric, result: EvalResult) -> None:
+        self._metric, self._groups = metric, result.scored[metric]
+        scores = (episode.reward for group in self._groups.values() for episode in group.episodes)
+        self._highest = max([1.0, *(score for score in scores if score is not None)])
 
+    def of(self, row: Row) -> list[bool | None]:
+        """For each sample. None is unscored, and so is a row that the metric does not apply to."""
+        if row.key not in self._groups:
+            return []
+        full = self._full(row)
+        scores = [episode.reward for episode in self._groups[row.key].episodes]
+        return [None if score is None else score > full or math.isclose(score, full) for score in scores]
 
-def _default_incumbent(job: Job, candidate: str | Path, run: RunFolder | None) -> Path | None:
-    """None is the model that the config names."""
-    if run and user_path(candidate).resolve() == run.candidate:
-        log.info("The incumbent is the model that this run promoted, in %s.", run.adapter)
-        return run.adapter
-    warm = RunFolder(job.config.run_dir).warm_start()
-    if job.config.sft and warm.adapter.is_dir():
-        log.info("The incumbent is the warm start in %s.", warm.path)
-        return warm.adapter
-    log.info("The incumbent is %s.", job.config.model.adapter or job.config.model.name)
-    return None
+    def pass_at(self, k: int) -> list[float | None]:
+        """For each distinct prompt, the unbiased estimate of Chen et al. (2021)."""
+
+        def chance(marks: Sequence[bool | None]) -> float:
+            return 1 - math.comb(marks.count(False), k) / math.comb(len(marks), k)
+
+        by_prompt = ([self.of(row) for row in forms] for forms in self._metric.prompts)
+        return [None if any(None in marks for marks in forms) else fmean(map(chance, forms)) for forms in by_prompt]
+
+    def _full(self, row: Row) -> float:
+        """Rewards differ from row to row. With no range, it is 1 or the highest score seen."""
+        scorer = self._metric.scorer
+        ranges = [(reward.spec.weight, scorer.ranges[reward.name]) for reward in scorer.rewards_for(row)]
+        if any(bounds is None for _, bounds in ranges):
+            return self._highest
+        return sum(max(weight * bound for bound in bounds or ()) for weight, bounds in ranges)
 
 
-async def _load_and_gate(job: Job, pair: Sequence[ModelSource], run: RunFolder | None) -> Verdict:
-    widest = max((spec.dtype for spec, _ in pair), key=lambda dtype: dtype.itemsize)
-    widened = {spec: replace(spec, dtype=widest) for spec, _ in pair}
-    incumbent, candidate = ((widened[spec], adapter) for spec, adapter in pair)
-    sources, known = {"the incumbent": incumbent, "the candidate": candidate}, []
-    if len(widened) > 1 and job.confirm.is_repeatable:  # two bases need not then be in memory at once
-        known = [await _evidence_alone(job, "the incumbent", sources.pop("the incumbent"))]
-    async with load_models(job, sources) as models:
-        before, after = await gather_evidence(job, [*known, *models])
-    return gate_verdict(job, before, after, run)
+def _lines(
+    config: Config, eval_set: EvalSet, result: EvalResult, marks: _Marks, split: Split, wrong_only: bool
+) -> Iterator[dict[str, Any]]:
+    """A line for each answer, or for the first wrong one of each row."""
+    rows = {row.key: row for source in (eval_set.training, *eval_set.metrics) for row in source.rows}
+    for row in rows.values():
+        episodes, right = result.groups[row.key].episodes, marks.of(row)
+        first_wrong = [right.index(False)] if False in right else []
+        for sample in first_wrong if wrong_only else range(len(episodes)):
+            episode = episodes[sample]
+            added: dict[str, Any] = {"split": split, "place": row.place}
+            if len(episodes) > 1:
+                added["sample"] = sample + 1
+            added |= {"answer": episode.answer, "reference": reference_of(row, config)}
+            added["right"] = right[sample] if right else None
+            notes = dict(episode.notes)
+            for metric, groups in result.scored.items():
+                if row.key in groups:
+                    added[f"score/{metric.name}"] = groups[row.key].episodes[sample].reward
+                    notes |= groups[row.key].episodes[sample].notes
+            added["stop_reason"] = episode.stop_reason
+            if len(episode.replies) > 1:
+                added["messages"] = episode.messages
+            if notes:
+                added["notes"] = notes
+            yield {**row.values, **{EVAL_PREFIX + name: value for name, value in added.items()}}
 
 
-async def _evidence_alone(job: Job, name: str, source: ModelSource) -> "GateEvidence":
-    async with load_models(job, {name: source}) as models:
-        return (await gather_evidence(job, models))[0]
+def _summary(
+    eval_set: EvalSet, result: EvalResult, marks: _Marks, split: Split, config: Config, output: Path | None
+) -> Evaluation:
+    alpha, deciding, samples = config.gate.alpha, eval_set.deciding, config.gate.samples_per_prompt
 
+    def summary(scores: Sequence[float | None], bounds: Range | None) -> Score:
+        known = [score for score in scores if score is not None]
+        return Score(**asdict(estimate(known, bounds, alpha)), rows=len(known), unscored=len(scores) - len(known))
 
-def _run_of(candidate: str | Path, job: Job) -> RunFolder | None:
-    """Whose look this is. An export has left its run, so it counts for the config's."""
-    run = RunFolder.holding(user_path(candidate).resolve()) or RunFolder.holding(job.config.run_dir)
-    return run and run.owner
-
-
-@dataclass(frozen=True)
-class _Profile:
-    """What the gate finds out about a model without a held-out row."""
-
-    text_logprob: float
-    text_tokens: int
-    training_scores: Sequence[float]
-    """For a deciding metric that states no range."""
-    weights: str
-    """What tells it from any other model."""
-
-
-@dataclass(frozen=True)
-class GateEvidence:
-    result: EvalResult
-    profile: _Profile
-
-
-async def gather_evidence(job: Job, models: Sequence[EvalModel | GateEvidence]) -> list[GateEvidence]:
-    """As in `evaluate`, earlier evidence stands in for its model."""
-    subjects: list[EvalModel | EvalResult] = []
-    profiles = []
-    for model in models:
-        if isinstance(model, GateEvidence):
-            subjects.append(model.result)
-            profiles.append(model.profile)
-        else:
-            exported = _as_exported(model)
-            subjects.append(exported)
-            profiles.append(await _profile(job, exported))
-    return list(map(GateEvidence, await evaluate(subjects, job.confirm), profiles))
-
-
-def _as_exported(model: EvalModel) -> EvalModel:
-    return replace(model, runtime=model.runtime.as_exported())
-
-
-async def _profile(job: Job, model: EvalModel) -> _Profile:
-    runtime, text = model.runtime, (0.0, 1)
-    if job.config.gate.guards.general_ability is not None:
-        tokenizer = runtime.spec.renderer.tokenizer
-        text = await runtime.model_thread(ordinary_text_likelihood, runtime.policy, model.adapter, tokenizer)
-    weights = f"{runtime.spec.base.name} {await runtime.model_thread(digest, model.adapter)}"
-    return _Profile(*text, await _scores_on_training_rows(job, model), weights)
-
-
-def gate_verdict(
-    job: Job, before: GateEvidence, after: GateEvidence, run: RunFolder | None, alpha: float | None = None
-) -> Verdict:
-    """`run` trained the candidate. Unless `alpha` is given, this is one of its looks, at that look's level."""
-    eval_set, settings, old, new = job.confirm, job.config.gate, before.result, after.result
-    deciding, *others = eval_set.paired(old, new)
-    notes = []
-    if deciding.range is None:
-        seen = [*before.profile.training_scores, *after.profile.training_scores, *_rewards_in_training(job, run)]
-        low, high = enclosing(seen)
-        deciding = replace(deciding, range=(low, high))
-        notes.append(f"{deciding.name} has no `range`, so {low:g} to {high:g} was taken from training rows.")
-    if alpha is None:
-        number, alpha = _look(job, run, deciding, after.profile.weights)
-        if number > 1:
-            share = f"{alpha:.2g} of the {settings.alpha:g} that they share"
-            notes.insert(0, f"This is look {number} at the same held-out rows, so its error rate is {share}.")
-    tokens = before.profile.text_tokens  # for both, as two models may cut the same text into different tokens
-    text = before.profile.text_logprob / tokens, after.profile.text_logprob / tokens
-    verdict = decide(
-        [deciding, *others],
-        run_guards(eval_set.answers(old), eval_set.answers(new), settings.guards, text),
-        alpha=alpha,
-        min_gain=settings.min_gain,
-        training=eval_set.training_reward(old, new),
-        budget=settings.alpha,
+    types = eval_set.by_type(result.scores[deciding])
+    sizes = sorted({*(2**power for power in range(samples.bit_length())), samples}) if samples > 1 else []
+    return Evaluation(
+        split,
+        len(eval_set.rows),
+        1 - alpha,
+        {metric.name: summary(result.scores[metric], metric.range) for metric in eval_set.metrics},
+        {kind: summary(scores, deciding.range) for kind, scores in types.items() if set(scores) != {None}},
+        {k: summary(marks.pass_at(k), (0.0, 1.0)) for k in sizes},
+        sum(False in marks.of(row) for row in deciding.rows),
+        output,
     )
-    if verdict.promoted and _is_one_problem(eval_set, old, new):
-        reason = "Every held-out episode of each model is the same, so the server's seeds pose one problem."
-        verdict = replace(verdict, verdict="inconclusive", reasons=(reason,))
-    return replace(verdict, notes=(*notes, *verdict.notes, *_notes(eval_set)))
-
-
-def _rewards_in_training(job: Job, run: RunFolder | None) -> Sequence[float]:
-    """If the reward that decides is the one that `run` trained on."""
-    if run is None or job.confirm.deciding is not job.confirm.training:
-        return ()
-    rewards = job.config.model_dump(mode="json", by_alias=True)["rewards"]
-    return run.reward_span if run.read_settings().get("rewards") == rewards else ()
-
-
-def _look(job: Job, run: RunFolder | None, deciding: PairedScores, weights: str) -> tuple[int, float]:
-    """Its number and its level."""
-    settings = job.config.gate
-    if run is None:
-        return 1, look_alpha(settings.alpha, 1)
-    prompts = [likenesses(forms[0])[-1] for forms in job.confirm.deciding.prompts]
-    evidence = repr((weights, deciding.before, deciding.after, deciding.range, settings.min_gain))
-    run = run.owner
-    number = take_look(run, prompts, hashlib.sha256(evidence.encode(errors="replace")).hexdigest()[:16])
-    if run.manifest["command"] == "improve":  # it takes the place of a round
-        return number, round_alpha(settings.alpha, ["inconclusive"] * (number - 1))
-    return number, look_alpha(settings.alpha, number)
-
-
-def _is_one_problem(eval_set: EvalSet, *results: EvalResult) -> bool:
-    """A server's problems that open alike are told apart by their seeds, which may change nothing."""
-    if any(row.task is None for row in eval_set.rows):
-        return False
-    transcripts = ([result.groups[row.key].episodes[0].messages for row in eval_set.rows] for result in results)
-    return all(messages == played[0] for played in transcripts for messages in played)
-
-
-def _notes(eval_set: EvalSet) -> Iterator[str]:
-    rows, prompts = len(eval_set.deciding.rows), len(eval_set.deciding.prompts)
-    if rows > prompts:
-        yield f"The {rows:,} rows hold {prompts:,} distinct prompts, and each counts once."
-    if not eval_set.is_repeatable:
-        yield "The server takes no seed, so these problems are fresh resets, and another gate would draw others."
-    if eval_set.training in eval_set.metrics:
-        yield "The only metric is the training reward, which cannot reveal reward hacking: see gate.metrics."
-
-
-def leak_into(eval_set: EvalSet, model: str | Path) -> str | None:
-    """A sentence about the held-out rows that `model` was trained on, if there are any."""
-    rows = list({row.key: row for metric in eval_set.metrics for row in metric.rows}.values())
-    seen = among(rows, read_history(model))
-    if not seen:
-        return None
-    return f"{model} was trained on {len(seen):,} of the {len(rows):,} held-out rows, such as {seen[0].place}."
-
-
-async def _scores_on_training_rows(job: Job, model: EvalModel) -> list[float]:
-    """What the deciding metric pays one model there, and what it pays the audit's junk. Empty if it has a range."""
-    deciding = job.confirm.deciding
-    rows = _scorable(job, deciding) if deciding.range is None else []
-    if not rows:
-        return []
-    log.info("%s has no range, so it is first tried on %d training rows.", deciding.name, len(rows))
-    metric = replace(deciding, rows=rows)
-    eval_set = EvalSet(job.config, job.env_builder, metric, (), job.total_steps, has_types=False)
-    with failures_unlogged():
-        (result,) = await evaluate([replace(model, name=None)], eval_set)
-        scores = list(result.scores.get(metric, ()))
-        if eval_set.is_repeatable:
-            try:
-                scores += await scores_of_junk(job, model, deciding.scorer, rows, eval_set.context)
-            except Exception as error:  # junk is no reason to lose a verdict
-                log.warning("%s could not be tried on junk. %s", deciding.name, error)
-    return [score for score in scores if score is not None]
-
-
-def _scorable(job: Job, metric: Metric) -> Sequence[Row]:
-    """A metric may need columns that only the held-out rows have."""
-    train = job.splits.train
-    drawn = [train[row_index(draw, len(train), 0)] for draw in range(min(len(train), RANGE_ROWS))]
-    rows = [row for row in drawn if metric.scorer.rewards_for(row)]
-    try:
-        with failures_unlogged():
-            metric.scorer.check(rows)
-    except InputError:
-        return []
-    return rows

@@ -3,6 +3,7 @@
 import gc
 import json
 import logging
+import re
 import shlex
 import shutil
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from pawl.config.schema import ModelConfig
 from pawl.errors import InputError
 from pawl.files import staged_folder, user_path
 from pawl.model import hardware, loading, quantized
+from pawl.model.gguf import why_no_gguf, write_gguf
 from pawl.model.loading import NOTE_FILE
 from pawl.model.lora import CONFIG_FILE, load_adapter
 from pawl.model.merge import merge
@@ -24,6 +26,7 @@ from pawl.model.renderer import Renderer
 from pawl.runs.checkpoint import TRAINING_FILES
 from pawl.runs.folder import RunFolder, read_json
 from pawl.runs.hub import Destination, check_access, push_folder, verdict_on
+from pawl.runs.ollama import GGUF_FILE, modelfile
 from pawl.runs.saved_model import (
     SavedModel,
     base_note,
@@ -56,6 +59,7 @@ def export(
     directory: str | Path | None = None,
     *,
     adapter: bool = False,
+    ollama: bool = False,
     dtype: Dtype = "auto",
     push: str | None = None,
     public: bool = False,
@@ -64,8 +68,10 @@ def export(
     """Write `model` (a run, checkpoint or adapter) to `directory`, merged unless `adapter` is set.
 
     The gate has no say here. `auto` keeps the base's 16 bits unless they would lose the update. `push` names a
-    repository on the Hub, and needs no `directory` for what is on disk already.
+    repository on the Hub, and needs no `directory` for what is on disk already. `ollama` adds a Modelfile and a GGUF file.
     """
+    if ollama and (adapter or directory is None):
+        raise InputError("--ollama writes a merged model, so it needs DIR and goes without --adapter.")
     if push is None and (public or directory is None):
         raise InputError("--public needs --push." if public else "Give a folder to write to, or --push OWNER/NAME.")
     saved, destination = find_model(model), None if push is None else Destination(push, private=not public)
@@ -78,8 +84,9 @@ def export(
         else:
             saved.require_base()
             base = saved.weights.model_copy(update={"init_kwargs": {"trust_remote_code": trust_remote_code}})
-            write_merged(saved.adapter, folder, base, dtype)
-    return Export(folder, serve_command(folder), push_folder(folder, destination) if destination else None)
+            write_merged(saved.adapter, folder, base, dtype, ollama)
+    serve = ollama_command(folder) if ollama else serve_command(folder)
+    return Export(folder, serve, push_folder(folder, destination) if destination else None)
 
 
 def _free_folder(directory: str | Path, model: str | Path, saved: SavedModel) -> Path:
@@ -120,21 +127,23 @@ def _note_with_verdict(adapter: Path) -> dict[str, Any]:
     return read_note(adapter) | ({"gate": verdict.to_json()} if verdict else {})
 
 
-def write_merged(adapter: Path, target: Path, base: ModelConfig, dtype: Dtype = "auto") -> None:
+def write_merged(adapter: Path, target: Path, base: ModelConfig, dtype: Dtype = "auto", ollama: bool = False) -> None:
     gc.collect()  # the training copy of the weights may still be waiting for the collector
     note = _note_with_verdict(adapter)
     model, stored = _base_as_trained(base, note.get("trained_in", "auto"))
     own_tokenizer = {"name": str(adapter), "revision": None} if (adapter / "tokenizer_config.json").exists() else {}
     tokenizer = loading.load_tokenizer(base.model_copy(update=own_tokenizer))
+    # The adapter's tokenizer has the template already, and may have further ones by name, such as `tool_use`.
+    rendering = {"chat_template": "auto"} if own_tokenizer and base.chat_template != "none" else {}
+    renderer = Renderer(tokenizer, base.model_copy(update=rendering), loading.declared_eos_ids(base, model))
+    for_ollama = modelfile(note, renderer, loading.context_length(model)) if ollama else None
+
     sample = sum(passage_tokens(tokenizer, model)[:2], ())[: loading.context_length(model)]
     dtypes = (stored, torch.float32) if dtype == "auto" else (getattr(torch, dtype),)
     merge(model, load_adapter(adapter, model), sample, *dtypes)
     if model.dtype != dtypes[0]:
         log.info("Merged in float32, because %s would round part of the update away.", hardware.dtype_name(stored))
 
-    # The adapter's tokenizer has the template already, and may have further ones by name, such as `tool_use`.
-    rendering = {"chat_template": "auto"} if own_tokenizer and base.chat_template != "none" else {}
-    renderer = Renderer(tokenizer, base.model_copy(update=rendering), loading.declared_eos_ids(base, model))
     model.generation_config = _generation_config(note, renderer)
     with staged_folder(target) as staged:
         model.save_pretrained(staged)
@@ -144,6 +153,12 @@ def write_merged(adapter: Path, target: Path, base: ModelConfig, dtype: Dtype = 
                 shutil.copyfile(file, staged / file.name)
         write_note(staged, note | {"base": base_note(base)})
         write_history(staged, read_history(adapter, base.name))
+        if for_ollama:
+            (staged / "Modelfile").write_bytes(for_ollama.encode())
+            if obstacle := why_no_gguf(model, tokenizer):
+                log.warning("pawl writes no GGUF file for %s, so that takes llama.cpp's converter.", obstacle)
+            else:
+                write_gguf(model, renderer, staged / GGUF_FILE)
 
 
 def _base_as_trained(base: ModelConfig, trained_in: str) -> tuple[Any, torch.dtype]:
@@ -179,6 +194,19 @@ def _generation_config(note: dict[str, Any], renderer: Renderer) -> GenerationCo
         do_sample="temperature" in decoding,
         **decoding,
     )
+
+
+def ollama_name(folder: Path) -> str:
+    return re.sub(r"[^a-z0-9_.-]+", "-", folder.resolve().name.lower())[:60].strip("-.") or "model"
+
+
+def ollama_command(folder: Path) -> str:
+    create = shlex.join(["ollama", "create", ollama_name(folder), "-f", str(folder / "Modelfile")])
+    if (folder / GGUF_FILE).exists():
+        return create
+    kind = "f32" if needs_float32(folder) else "bf16"
+    convert = ["python", "convert_hf_to_gguf.py", str(folder), "--outfile", str(folder / GGUF_FILE), "--outtype", kind]
+    return f"{shlex.join(convert)} && {create}"
 
 
 def serve_command(folder: Path) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pawl.commands.evaluate import GateEvidence, gate_verdict, gather_evidence
+from pawl.commands.evidence import GateEvidence, gate_verdict, gate_warm_start, gather_evidence
 from pawl.commands.export import write_merged
 from pawl.commands.pilot import with_sized_answers
 from pawl.commands.setup import Job, Rewards, Rows, open_job
@@ -39,6 +39,8 @@ class Improvement:
     """The round that trained it; 0 for the original model."""
     verdict: Verdict | None
     """The champion against the original. These rows chose the champion, so this flatters it."""
+    warm_start: Verdict | None = None
+    """If no round was promoted: the warm start against the model before it."""
 
 
 def improve(
@@ -88,7 +90,7 @@ async def _improve(job: Job, folder: RunFolder, start: Start, rounds: int, patie
             await series.publish()
         best = champion(series.rounds)
         if not best:
-            return Improvement(folder.path, None, None, series.rounds, 0, None)
+            return Improvement(folder.path, None, None, series.rounds, 0, None, await series.warm_start_verdict())
         overall = await series.compare(0, best, job.config.gate.alpha)
         model = folder.model if folder.model.exists() else None
         return Improvement(folder.path, folder.adapter, model, series.rounds, best, overall)
@@ -148,6 +150,12 @@ class _Series:
         before, after = await gather_evidence(self._job, models)
         self._evidence |= {incumbent: before, candidate: after}
         return gate_verdict(self._job, before, after, self._folder, alpha)
+
+    async def warm_start_verdict(self) -> Verdict | None:
+        warm_start = self._folder.warm_start()
+        if warm_start.read_verdict() is None:
+            await gate_warm_start(self._job, self._runtime, self._folder, self._evidence.get(0))
+        return warm_start.read_verdict()
 
     async def _adapter_of(self, number: int) -> Adapter:
         return await self._runtime.read_adapter(self._folder.round(number).adapter) if number else self._original

@@ -9,20 +9,32 @@ from pathlib import Path
 from pawl.commands.pilot import with_sized_answers
 from pawl.commands.setup import Job
 from pawl.config.schema import ModelConfig
+from pawl.errors import InputError
 from pawl.evaluation.evaluate import EvalModel
-from pawl.model.lora import highest_rank
+from pawl.model.lora import BASE, highest_rank
 from pawl.runs.saved_model import find_model
 from pawl.runtime.model import open_runtime
+from pawl.runtime.served import ServedModel, is_url, open_served
 from pawl.runtime.spec import ModelSpec
 from pawl.threads import on_passing_thread
 
 log = logging.getLogger(__name__)
 
-ModelSource = tuple[ModelSpec, str | Path | None]
+LocalModel = tuple[ModelSpec, str | Path | None]
 """Weights, and the adapter over them."""
+ModelSource = LocalModel | ServedModel
 
 
-def resolve_model(job: Job, name: str | Path | None) -> ModelSource:
+def resolve_source(job: Job, name: str | Path | None, api_key_env: str | None) -> ModelSource:
+    """For a MODEL argument that may be a URL."""
+    if is_url(name):
+        return ServedModel.at(str(name), api_key_env)
+    if api_key_env:
+        raise InputError(f"A key is for a model at a URL, and {name or job.config.model.name} is none.")
+    return resolve_model(job, name)
+
+
+def resolve_model(job: Job, name: str | Path | None) -> LocalModel:
     """The weights and the adapter that a MODEL argument stands for. Dtype, limits and prompts stay the config's."""
     own = job.spec
     if name is None:
@@ -53,7 +65,27 @@ def _same_weights(weights: ModelConfig, spec: ModelSpec) -> bool:
 
 @asynccontextmanager
 async def load_models(job: Job, sources: Mapping[str, ModelSource]) -> AsyncIterator[list[EvalModel]]:
-    """Load them all at once, by name. Those over the same base share one copy of it."""
+    """Have them all ready at once, by name."""
+    local = {name: source for name, source in sources.items() if not isinstance(source, ServedModel)}
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(job.env_builder.close)
+        spec = job.spec.with_sampling(job.spec.sampling.model_copy(update={"engine": "builtin"}))
+        served = {
+            name: await stack.enter_async_context(open_served(source, spec))
+            for name, source in sources.items()
+            if isinstance(source, ServedModel)
+        }
+        models = await stack.enter_async_context(_load_local(job, local)) if local else {}
+        if job.frozen.needs_weights and not local:
+            await stack.enter_async_context(job.load_model(0, spec))
+        for name, runtime in served.items():
+            models[name] = EvalModel((await with_sized_answers(job, runtime, [BASE]))[1], BASE, name)
+        yield [models[name] for name in sources]
+
+
+@asynccontextmanager
+async def _load_local(job: Job, sources: Mapping[str, LocalModel]) -> AsyncIterator[dict[str, EvalModel]]:
+    """Those over the same base share one copy of it."""
     adapters = {name: on_passing_thread(partial(spec.read_adapter, path)) for name, (spec, path) in sources.items()}
     rank = highest_rank(*adapters.values())
     first, *others = specs = dict.fromkeys(spec for spec, _ in sources.values())
@@ -66,4 +98,4 @@ async def load_models(job: Job, sources: Mapping[str, ModelSource]) -> AsyncIter
         for spec, runtime in runtimes.items():
             own = [adapters[name] for name, (other, _) in sources.items() if other is spec]
             _, runtimes[spec] = await with_sized_answers(job, runtime, own)
-        yield [EvalModel(runtimes[spec], adapters[name], name) for name, (spec, _) in sources.items()]
+        yield {name: EvalModel(runtimes[spec], adapters[name], name) for name, (spec, _) in sources.items()}

@@ -3,16 +3,18 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from pawl.commands.setup import Job
 from pawl.envs.custom import is_agent
 from pawl.errors import InputError, RunError
 from pawl.model.lora import Adapter, highest_rank
 from pawl.rollout import rollout_row
-from pawl.runtime.model import ModelRuntime
+from pawl.runtime.served import Runtime
 from pawl.seeds import derive_seed, row_index
 from pawl.threads import all_of
 
+R = TypeVar("R", bound=Runtime)
 log = logging.getLogger(__name__)
 
 _PROMPTS, _MAY_BE_CUT = 16, 2
@@ -21,7 +23,7 @@ _MOST_RAW_TOKENS = 1024
 """With no chat template, a model may never end an answer."""
 
 
-async def with_sized_answers(job: Job, runtime: ModelRuntime, adapters: Sequence[Adapter]) -> tuple[Job, ModelRuntime]:
+async def with_sized_answers(job: Job, runtime: R, adapters: Sequence[Adapter]) -> tuple[Job, R]:
     """The same two, with a number in place of `auto` that suits all of `adapters`."""
     if job.config.sampling.max_completion_length != "auto":
         return job, runtime
@@ -29,7 +31,7 @@ async def with_sized_answers(job: Job, runtime: ModelRuntime, adapters: Sequence
     return with_limit(job, limit), _runtime_for(runtime, limit)
 
 
-async def _pilot(job: Job, runtime: ModelRuntime, adapter: Adapter) -> int:
+async def _pilot(job: Job, runtime: Runtime, adapter: Adapter) -> int:
     """Double the limit while it cuts answers off, and take the least that does about as well as any."""
     limit, cut = job.config.sampling.completion_limit, list(range(_PROMPTS))
     most = _MOST_TOKENS if runtime.spec.renderer.has_template else _MOST_RAW_TOKENS
@@ -56,7 +58,7 @@ async def _pilot(job: Job, runtime: ModelRuntime, adapter: Adapter) -> int:
     return limit
 
 
-async def _cut_off(job: Job, runtime: ModelRuntime, draws: Sequence[int]) -> list[int]:
+async def _cut_off(job: Job, runtime: Runtime, draws: Sequence[int]) -> list[int]:
     """Those of `draws` whose episode reaches the limit. They are training rows, and nothing scores them."""
     rows, seed = job.splits.train, derive_seed("pilot")
     actor = replace(job.actor(runtime, "pilot"), group_size=1, seed=seed)
@@ -64,7 +66,7 @@ async def _cut_off(job: Job, runtime: ModelRuntime, draws: Sequence[int]) -> lis
     return [group.draw for (group,) in played if group.episodes[0].is_truncated]
 
 
-async def _has_room(job: Job, runtime: ModelRuntime, adapter: Adapter, limit: int) -> bool:
+async def _has_room(job: Job, runtime: Runtime, adapter: Adapter, limit: int) -> bool:
     """Beside every prompt, for each turn, in the model's context and in that of any server."""
     spec, rows = runtime.spec, job.splits.rows
     turns = 2 if is_agent(job.config.env) else job.config.env.max_turns  # an agent's calls need not share a context
@@ -85,6 +87,6 @@ def with_limit(job: Job, limit: int) -> Job:
     return replace(job, config=config, spec=job.spec.with_sampling(config.sampling))
 
 
-def _runtime_for(runtime: ModelRuntime, limit: int) -> ModelRuntime:
+def _runtime_for(runtime: R, limit: int) -> R:
     sampling = runtime.spec.sampling.model_copy(update={"max_completion_length": limit})
     return replace(runtime, spec=runtime.spec.with_sampling(sampling))

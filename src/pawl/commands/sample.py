@@ -1,7 +1,6 @@
 """`pawl sample` and `pawl serve`: answers from a saved model, to one prompt or over HTTP."""
 
 import asyncio
-import json
 import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -13,21 +12,19 @@ from typing import Any
 from pydantic import ValidationError
 
 from pawl import threads
-from pawl.config.load import CODE_IN_A_FILE
+from pawl.commands.loaded import sampling_for, settings_for
 from pawl.config.schema import ModelConfig, SamplingConfig
-from pawl.data.prompts import Templates, Templating
-from pawl.data.records import find_column
 from pawl.errors import InputError, WarnOnce
 from pawl.files import user_path
 from pawl.rollout import said
 from pawl.runs.saved_model import find_model
+from pawl.runs.saved_prompts import SavedPrompts
 from pawl.runtime.model import builtin_sampler, load_policy, open_runtime
 from pawl.runtime.spec import ModelSpec
 from pawl.seeds import derive_seed
 from pawl.server.generate import Catalog, Generator
 from pawl.server.prompts import Prompts
-from pawl.text import json_object
-from pawl.types import Message, Request, Row
+from pawl.types import Message, Request
 
 log = logging.getLogger(__name__)
 
@@ -56,18 +53,9 @@ def sample(
 
     For a model that was trained on a server, `task` chooses the wording: by default, that of the first.
     """
-    if not 0 <= temperature < float("inf") or (max_tokens is not None and max_tokens < 1):
-        raise InputError("--temperature must be 0 or more, and --max-tokens 1 or more.")
     saved = find_model(model)
-    saved.require_base()
-    row = _row(saved.note, task, prompt)
-    trained_with = saved.note.get("sampling", {}) | ({"max_completion_length": max_tokens} if max_tokens else {})
-    sampling = SamplingConfig().model_copy(update=trained_with)
-    try:
-        options = {"device": device, "init_kwargs": {"trust_remote_code": trust_remote_code}}
-        weights = ModelConfig(**saved.weights.model_dump() | options)
-    except ValidationError:
-        raise InputError("--device must be auto, cpu, mps, cuda or cuda:N.") from None
+    row = SavedPrompts(saved.note, task).typed(prompt)
+    weights, sampling = settings_for(saved, device, trust_remote_code), sampling_for(saved, temperature, max_tokens)
 
     warn_once = WarnOnce(log)
 
@@ -92,38 +80,6 @@ def sample(
         return Answers(row.messages, trained, None)
     held = {key: base.get(key) for key in ("name", "revision", "quantize")}
     return Answers(row.messages, trained, *threads.run(answer(weights.model_copy(update=held), None)))
-
-
-def _row(note: Mapping[str, Any], task: str | None, prompt: str | Mapping[str, Any]) -> Row:
-    """The prompt as training would have put it. `note` is the model's `pawl.json`."""
-    variables = (json_object(prompt) or {}) if isinstance(prompt, str) else prompt
-    templating = Templating(note.get("constants", {}), tools=note.get("tools", ()), prefill=bool(note.get("prefill")))
-    templates = Templates(*_wording(note, task, "observation" in variables), templating)
-    needed = sorted(templates.variables | ({"prompt"} & templates.columns))
-    if isinstance(prompt, str) and not (variables and all(find_column(variables, name) for name in needed)):
-        if len(needed) > 1:
-            example = json.dumps(dict.fromkeys(needed, "..."))
-            raise InputError(f"This model's prompt has several parts. Give them as JSON: '{example}'")
-        variables = dict.fromkeys(needed, prompt)
-    return templates.apply(variables, "PROMPT")
-
-
-def _wording(note: Mapping[str, Any], name: str | None, has_observation: bool) -> tuple[Any, str | None]:
-    """The templates of the prompt and of the system message."""
-    tasks = {task["name"]: task for task in note.get("tasks", ())}
-    if name is not None and name not in tasks:
-        fix = f"Choose from: {', '.join(tasks)}." if tasks else "It was not trained on a server, so remove --task."
-        raise InputError(f'This model has no task "{name}". {fix}')
-    if not tasks:
-        return note.get("prompt"), note.get("system")
-    if name is None:
-        name, *others = tasks
-        if others:
-            log.info("The task is %s. For %s, add --task.", name, " or ".join(others))
-    prompt, system = tasks[name]["prompt"], tasks[name]["system"]
-    if has_observation and (prompt is None or CODE_IN_A_FILE.fullmatch(prompt)):
-        raise InputError(f'The task "{name}" has no prompt template. Give the text that the model would be shown.')
-    return prompt if has_observation else None, note.get("system") if system is None else system
 
 
 def serve(

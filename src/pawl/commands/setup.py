@@ -15,6 +15,7 @@ from pawl.config.load import ConfigSource
 from pawl.config.rewards import EnvReward, RewardConfig
 from pawl.config.schema import Config
 from pawl.data.keys import likenesses
+from pawl.data.records import has_column
 from pawl.data.splits import Splits
 from pawl.envs.load import Sources, load_envs
 from pawl.errors import InputError
@@ -28,6 +29,7 @@ from pawl.runs.resume import Settings, load_settings
 from pawl.runs.saved_model import among, read_history
 from pawl.runtime.frozen import FrozenModels
 from pawl.runtime.model import ModelRuntime, open_runtime
+from pawl.runtime.served import Runtime
 from pawl.runtime.spec import ModelSpec
 from pawl.runtime.vllm import Demand, check_engine, check_room
 from pawl.threads import EventLoop
@@ -58,6 +60,8 @@ class Job:
     scorer: Scorer
     confirm: EvalSet
     watch: EvalSet
+    metric_scorers: Sequence[Scorer]
+    """One for each of `gate.metrics`."""
     loop: EventLoop
     written: dict[str, Any] | None
     """See `Settings`."""
@@ -72,7 +76,7 @@ class Job:
         """The job's model, or another in its place, ready for adapters of `rank`, with its judges and environments."""
         rank, shard_base = rank or self.config.lora.r, self.config.train.shard_base
         async with open_runtime(
-            spec or self.spec, self._scratch, rank, workers=self.workers, shard_base=shard_base, demand=self._demand
+            spec or self.spec, self._scratch, rank, workers=self.workers, shard_base=shard_base, demand=self.demand
         ) as runtime:
             try:
                 with self.frozen.attached(runtime):
@@ -90,20 +94,27 @@ class Job:
         return self.config.run_dir.parent / ".adapters"
 
     @property
-    def _demand(self) -> Demand:
+    def demand(self) -> Demand:
         return Demand.of(self.config, max(len(self.confirm.rows), len(self.watch.rows)), self.frozen.local.values())
 
     async def check_engine(self, rank: int, *, training: bool) -> None:
         await check_engine(self.config, self.spec, self._scratch, self.splits.rows, rank or 1, training)
         if self.config.sampling.engine == "vllm-colocate":
-            check_room(self.spec, self._demand, rank)
+            check_room(self.spec, self.demand, rank)
 
-    def actor(self, runtime: ModelRuntime, slot: str) -> Actor:
+    def actor(self, runtime: Runtime, slot: str) -> Actor:
         """As in training."""
         config, encoder = self.config, runtime.spec.encoder
         size, seed = config.sampling.num_generations, config.train.seed
         params = replace(encoder.params, top_logprobs=_CENTERING_TOP_LOGPROBS if config.train.score_centering else 0)
         return Actor(runtime.sampler, encoder, self.env_builder, config.env, slot, params, size, seed)
+
+    def eval_set_of(self, rows: Sequence[Row], kind: str) -> EvalSet:
+        """Rows that are not held out, with those of the gate's metrics that can score them."""
+        config, reward = self.config, _reward(self.scorer, rows)
+        metrics = metrics_for(config.gate.metrics, self.metric_scorers, rows, None)
+        has_types = config.gate.by is None or all(has_column(row.values, config.gate.by) for row in rows)
+        return EvalSet(config, self.env_builder, reward, metrics, self.total_steps, has_types, kind=kind)
 
     def require_held_out_rows(self, alternative: str = "") -> None:
         if not self.confirm.rows:
@@ -170,6 +181,7 @@ def open_job(
             scorer,
             confirm,
             watched,
+            scorers,
             loop,
             settings.written,
             resources,

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pawl.commands.evaluate import gate_verdict, gather_evidence
+from pawl.commands.evidence import gate_trained, warm_start_verdict
 from pawl.commands.export import write_merged
 from pawl.commands.pilot import with_limit, with_sized_answers
 from pawl.commands.setup import Job, Rewards, Rows, open_job, open_variant
@@ -17,7 +17,6 @@ from pawl.config.load import ConfigSource
 from pawl.config.schema import Config
 from pawl.config.sweep import Axes, arm_configs, split_axes
 from pawl.errors import CannotLearn, InputError, RunError
-from pawl.evaluation.evaluate import EvalModel
 from pawl.evaluation.verdict import Verdict
 from pawl.files import copy_folder
 from pawl.model.lora import Adapter, highest_rank
@@ -52,6 +51,8 @@ class SweepResult:
     """On the winner. None if the gate is off."""
     arms: list[Arm]
     """The winner first, and then those that lasted longest."""
+    warm_start: Verdict | None
+    """If the winner was not promoted: the warm start against the original model."""
 
 
 def sweep(
@@ -91,7 +92,8 @@ def sweep(
                     write_merged(folder.adapter, folder.model, job.spec.base)
         push_run(job.config)
         model = folder.model if folder.model.exists() else None
-        return SweepResult(folder.path, folder.adapter, model, verdict, _standings(folder))
+        warm_start = verdict and warm_start_verdict(folder)
+        return SweepResult(folder.path, folder.adapter, model, verdict, _standings(folder), warm_start)
 
     return on_first_rank(run)
 
@@ -138,7 +140,8 @@ async def _sweep(job: Job, arms: Mapping[str, Job], axes: Axes, folder: RunFolde
             copy_folder(RunFolder(winner.config.run_dir).adapter, folder.adapter)
         if not job.config.gate.enabled:
             return None
-        return folder.read_verdict() or await _gate(winner, replace(runtime, spec=winner.spec), folder, incumbent)
+        runtime, folders = replace(runtime, spec=winner.spec), [RunFolder(winner.config.run_dir), folder]
+        return folder.read_verdict() or await gate_trained(winner, runtime, folders, incumbent, "the winner")
 
 
 async def _halve(arms: Mapping[str, Job], runtime: ModelRuntime, folder: RunFolder, start: Adapter) -> str:
@@ -193,16 +196,6 @@ async def _train(arm: Job, runtime: ModelRuntime, start: Adapter, pause_at: int 
             run = await run_grpo(arm, runtime, folder, trackers, start, point, pause_at=pause_at)
         if run.state.collapsed and (pause_at or not arm.config.gate.enabled):
             raise CannotLearn(str(run.state.stopped))
-
-
-async def _gate(winner: Job, runtime: ModelRuntime, folder: RunFolder, start: Adapter) -> Verdict:
-    candidate = await runtime.read_adapter(folder.adapter)
-    models = [EvalModel(runtime, start, "the starting model"), EvalModel(runtime, candidate, "the winner")]
-    before, after = await gather_evidence(winner, models)
-    verdict = gate_verdict(winner, before, after, folder)
-    for run in (RunFolder(winner.config.run_dir), folder):
-        run.write_verdict(verdict, winner.confirm.transcripts(before.result, after.result))
-    return verdict
 
 
 def _standings(folder: RunFolder) -> list[Arm]:

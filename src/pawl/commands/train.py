@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pawl.commands.audit import quick_audit
-from pawl.commands.evaluate import gate_verdict, gather_evidence
+from pawl.commands.evidence import gate_trained, warm_start_verdict
 from pawl.commands.export import write_merged
 from pawl.commands.pilot import with_sized_answers
 from pawl.commands.setup import Job, Rewards, Rows, open_agent, open_job
@@ -23,7 +23,7 @@ from pawl.files import remove_folder, write_text
 from pawl.model.lora import Adapter, highest_rank
 from pawl.runs.checkpoint import TrainState
 from pawl.runs.folder import RunFolder
-from pawl.runs.hub import EARLIER_PROMOTION, check_push, push_run
+from pawl.runs.hub import check_push, push_run
 from pawl.runs.logs import read_metrics
 from pawl.runs.report.page import leave_report
 from pawl.runs.resume import ResumePoint, Settings, find_resume_point, load_settings
@@ -58,6 +58,8 @@ class TrainResult:
     """What an extension trained, if that did not replace the promoted model."""
     history: list[dict[str, Any]] = field(default_factory=list, repr=False)
     """Each step's line in `metrics.jsonl`."""
+    warm_start: Verdict | None = None
+    """If GRPO was not promoted: the warm start against the original model."""
 
 
 def train(
@@ -92,7 +94,8 @@ def train(
                     write_merged(folder.adapter, folder.model, job.spec.base)
         push_run(job.config)
         model, candidate = (path if path.exists() else None for path in (folder.model, folder.candidate))
-        return TrainResult(folder.path, folder.adapter, model, verdict, candidate, read_metrics(folder.path))
+        history, warm_start = read_metrics(folder.path), verdict and warm_start_verdict(folder)
+        return TrainResult(folder.path, folder.adapter, model, verdict, candidate, history, warm_start)
 
     return on_first_rank(run)
 
@@ -118,7 +121,7 @@ class Start:
         return await self.warm_start.run(runtime, self.first) if self.warm_start else self.first
 
 
-def prepare(job: Job) -> Start:
+def prepare(job: Job, engine_is_here: bool = True) -> Start:
     """The last checks before the weights load."""
     config = job.config
     if config.gate.enabled:
@@ -135,7 +138,8 @@ def prepare(job: Job) -> Start:
     check_trackers(config)
     warm_start = plan_warm_start(job.settings, job.spec, job.splits) if config.sft else None
     start = Start(first_adapter(config, job.spec), warm_start)
-    job.loop.run(job.check_engine(highest_rank(start.first), training=True))
+    if engine_is_here:
+        job.loop.run(job.check_engine(highest_rank(start.first), training=True))
     check_push(config)
     return start
 
@@ -177,7 +181,9 @@ async def run_grpo(
         if findings:
             write_text(folder.audit, json.dumps(findings, indent=2) + "\n")
     actor, watcher = job.actor(runtime, "policy"), Watcher(job.watch, run, start)
-    await train_loop(Grpo(run, splits.train, actor, job.scorer, watcher, job.hooks, job.frozen.usage), run, after_step)
+    gate_rows = 2 * job.confirm.size if config.gate.enabled and not pause_at else 0
+    grpo = Grpo(run, splits.train, actor, job.scorer, watcher, job.hooks, job.frozen.usage, gate_rows)
+    await train_loop(grpo, run, after_step)
     if run.state.stopped:
         log.warning("Stopped early, after step %d. %s", run.state.step, run.state.stopped)
     return run
@@ -194,22 +200,11 @@ async def _train_and_gate(job: Job, folder: RunFolder, start: Start, point: Resu
                     earlier = f"Earlier checkpoints are in {folder.checkpoints}."
                     raise RunError(f"The collapsed model was not merged. {earlier}")
                 return None
-            verdict = folder.read_verdict() or await _gate(job, runtime, folder, incumbent)
+            verdict = folder.read_verdict() or await gate_trained(
+                job, runtime, [folder], incumbent, "the trained model"
+            )
             trackers.verdict(verdict.to_json())
             return verdict
-
-
-async def _gate(job: Job, runtime: ModelRuntime, folder: RunFolder, start: Adapter) -> Verdict:
-    candidate = await runtime.read_adapter(folder.latest_adapter)
-    incumbent, is_extension = EvalModel(runtime, start, "the starting model"), folder.candidate.exists()
-    if is_extension:
-        incumbent = EvalModel(runtime, await runtime.read_adapter(folder.adapter), "the promoted model")
-    before, after = await gather_evidence(job, [incumbent, EvalModel(runtime, candidate, "the trained model")])
-    verdict = gate_verdict(job, before, after, folder)
-    if is_extension:
-        verdict = replace(verdict, notes=(*verdict.notes, EARLIER_PROMOTION))
-    folder.write_verdict(verdict, job.confirm.transcripts(before.result, after.result))
-    return verdict
 
 
 @dataclass(frozen=True)

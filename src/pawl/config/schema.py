@@ -164,13 +164,13 @@ class SamplingConfig(Section):
     api_key_env: Variable | None = None
     """For `vllm-server`: the environment variable that holds the servers' key."""
     timeout: PositiveFloat = 600
-    """For `vllm-server`: seconds for one request."""
+    """For `vllm-server`, and a model at a URL: seconds for one request."""
     retries: NonNegativeInt = 5
-    """For `vllm-server`: further tries, with growing pauses, once no server answers."""
+    """For the same: further tries, with growing pauses, once no server answers."""
     gpu_memory_utilization: Share | Auto = "auto"
     """For `vllm-colocate`: its share of the device's memory. `auto` is what the job can use of what is free."""
     max_batch_size: PositiveInt | Auto = "auto"
-    """Answers decoded at once."""
+    """Answers decoded at once. A model at a URL is sent 16 requests at once under `auto`."""
     cache_tokens: PositiveInt | Auto = "auto"
     """The most tokens that the key-value cache holds. When it is full, the newest answers wait or are put back."""
 

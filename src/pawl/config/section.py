@@ -51,7 +51,7 @@ class Section(BaseModel):
 # Settings are saved with the run, so these refuse a secret, and do not repeat it in their messages.
 
 
-def _address(url: str) -> str:
+def checked_address(url: str) -> str:
     try:
         url = url.strip()
         parts = urlsplit(url)
@@ -85,7 +85,7 @@ def _code(use: str) -> str:
 
 Code = Annotated[str, AfterValidator(_code)]
 Options = Annotated[dict[str, Any], AfterValidator(_no_credentials)]
-Url = Annotated[str, AfterValidator(_address)]
+Url = Annotated[str, AfterValidator(checked_address)]
 Variable = Annotated[str, AfterValidator(_variable)]
 
 

@@ -7,20 +7,25 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from decimal import Decimal
+from itertools import chain, islice
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 from uuid import UUID
 
 from pawl.data.records import Record, as_record, find_column, require_within_limits, too_deep
-from pawl.data.tables import HEADER_WITHIN_ROWS, count_named, read_table
+from pawl.data.tables import HEADER_WITHIN_ROWS, Blocks, count_named, read_table
 from pawl.errors import InputError
-from pawl.files import read_text
+from pawl.files import text_blocks
 
 _WORKBOOK = re.compile(r"(?P<file>.*\.xls[xm])(#(?P<sheet>[^/\\]*))?", re.IGNORECASE | re.DOTALL)
 
 
-def read_records(
+def read_records(source: str | Path | Iterable[Any], **options: Any) -> list[Record]:
+    return list(stream_records(source, **options))
+
+
+def stream_records(
     source: str | Path | Iterable[Any],
     *,
     columns: Collection[str] = ("prompt",),
@@ -29,13 +34,14 @@ def read_records(
     split: str = "train",
     revision: str | None = None,
     encoding: str | None = None,
-) -> list[Record]:
-    """At least one row.
+) -> Iterator[Record]:
+    """At least one row. Only a workbook, a JSON document and text that is not UTF-8 are held in memory whole.
 
     `columns` are the names that the caller will look for: they tell a table's header from a title above it.
     `name` stands for a Python object in messages, and `encoding` is `data.encoding`. The other arguments choose
     within an `hf://` data set.
     """
+    records: Iterable[Record]
     if not isinstance(source, str | Path):
         records = _read_object(source, name)
     elif (name := str(source)).startswith("hf://"):
@@ -48,53 +54,56 @@ def read_records(
         records = read_workbook(Path(workbook["file"]), workbook["sheet"], columns)
     else:
         records = _read_file(Path(source), columns, encoding)
-    if not records:
-        raise InputError("There are no rows here.", name)
+    is_empty = True
     for record in records:
         require_within_limits(record.values, record.place)
-    return records
+        is_empty = False
+        yield record
+    if is_empty:
+        raise InputError("There are no rows here.", name)
 
 
-def _read_file(path: Path, columns: Collection[str], encoding: str | None) -> list[Record]:
+def _read_file(path: Path, columns: Collection[str], encoding: str | None) -> Iterator[Record]:
     # Notepad saves rows.jsonl as rows.jsonl.txt.
     match Path(re.sub(r"(\.(jsonl?|csv|tsv))\.txt$", r"\1", path.name.lower())).suffix:
         case ".jsonl" | ".ndjson" | ".json":
-            return read_json(_unfenced(read_text(path, encoding)), path.name, columns)
+            return read_json(_unfenced(text_blocks(path, encoding)), path.name, columns)
         case ".csv" | ".tsv":
-            return read_table(_unfenced(read_text(path, encoding)), path.name, columns)
+            return read_table(_unfenced(text_blocks(path, encoding)), path.name, columns)
         case ".parquet":
             return read_parquet(path)
         case ".txt":
-            return _read_lines(read_text(path, encoding), path.name, columns)
+            return _read_lines(text_blocks(path, encoding), path.name, columns)
         case ".xls" | ".xlsb" | ".ods" | ".numbers":
             raise InputError("This kind of workbook cannot be read. Save it as .xlsx or CSV.", str(path))
     raise InputError("Name a .jsonl, .json, .csv, .tsv, .xlsx, .parquet or .txt file, or hf://owner/name.", str(path))
 
 
-def _read_lines(text: str, name: str, columns: Collection[str]) -> list[Record]:
+def _read_lines(blocks: Blocks, name: str, columns: Collection[str]) -> Iterator[Record]:
     """One prompt a line, unless there is a header: Excel saves a sheet with tabs as .txt."""
-    lines = text.split("\n")
-    headers = [lines[0], *(line for line in lines[:HEADER_WITHIN_ROWS] if "\t" in line)]
-    if any(count_named(header.split("\t"), columns) for header in headers):
-        return read_table(text, name, columns)
-    return [as_record(line.strip(), f"{name}:{number}") for number, line in enumerate(lines, 1) if line.strip()]
+    first, *others = next(blocks(), "").split("\n", HEADER_WITHIN_ROWS)[:HEADER_WITHIN_ROWS]
+    if any(count_named(header.split("\t"), columns) for header in (first, *(line for line in others if "\t" in line))):
+        return read_table(blocks, name, columns)
+    lines = (line.strip() for block in blocks() for line in block.removesuffix("\n").split("\n"))
+    return (as_record(line, f"{name}:{number}") for number, line in enumerate(lines, 1) if line)
 
 
-def _unfenced(text: str) -> str:
+def _unfenced(blocks: Blocks) -> Blocks:
     """Rows copied from a chat come inside a Markdown code block. Line numbers are kept."""
-    if not text.startswith("```"):
-        return text
-    return "\n" + text.partition("\n")[2].rstrip().removesuffix("```")
+    if not next(blocks(), "").startswith("```"):
+        return blocks
+    text = "\n" + "".join(blocks()).partition("\n")[2].rstrip().removesuffix("```")
+    return lambda: iter([text])
 
 
-def _read_object(rows: Any, name: str) -> list[Record]:
+def _read_object(rows: Any, name: str) -> Iterator[Record]:
     if hasattr(rows, "iloc") and hasattr(rows, "columns"):  # pandas, which has several kinds of null
         return columnar_records(rows.astype(object).where(rows.notna(), None).to_dict("records"), name)
     if hasattr(rows, "features"):  # a datasets.Dataset
         return columnar_records(rows, name)
     if isinstance(rows, Mapping) or not isinstance(rows, Iterable):
         raise InputError(f"Pass a list of rows, a Dataset or a DataFrame, not {type(rows).__name__}.", name)
-    return [as_record(row, f"{name}[{index}]") for index, row in enumerate(rows)]
+    return (as_record(row, f"{name}[{index}]") for index, row in enumerate(rows))
 
 
 _GAP = re.compile(r"[\s,\ufeff]*")  # joining files leaves byte-order marks between rows
@@ -107,12 +116,13 @@ _FIXES = {  # by the text at which the parser stopped
 }
 
 
-def read_json(text: str, name: str, columns: Collection[str]) -> list[Record]:
+def read_json(blocks: Blocks, name: str, columns: Collection[str]) -> Iterator[Record]:
     """JSON or JSONL. Files often have the other one's suffix, so the text decides."""
-    values = list(_values(text, name))
-    if len(values) == 1 and (rows := _rows_inside(values[0][1], columns)) is not None:
-        return [as_record(row, f"{name} row {number}") for number, row in enumerate(rows, 1)]
-    return [as_record(value, f"{name}:{line}") for line, value in values]
+    values = _values(blocks(), name)
+    first = list(islice(values, 2))
+    if len(first) == 1 and (rows := _rows_inside(first[0][1], columns)) is not None:
+        return (as_record(row, f"{name} row {number}") for number, row in enumerate(rows, 1))
+    return (as_record(value, f"{name}:{line}") for line, value in chain(first, values))
 
 
 def _rows_inside(document: Any, columns: Collection[str]) -> list[Any] | None:
@@ -135,24 +145,40 @@ def _from_columns(document: dict[str, Any]) -> list[dict[str, Any]]:
     return [{name: column[row] for name, column in document.items()} for row in index]
 
 
-def _values(text: str, name: str) -> Iterator[tuple[int, Any]]:
+def _values(blocks: Iterator[str], name: str) -> Iterator[tuple[int, Any]]:
     """Each top-level value, with the line it starts on."""
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_constant=_constant)
-    line, start, end = 1, 0, 0
-    while (following := _GAP.match(text, end).end()) < len(text):  # type: ignore[union-attr]  # it always matches
-        line, start = line + text.count("\n", start, following), following
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            where = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
-            raise InputError(
-                f"This is not valid JSON: {where}. {_fix(text, error.pos)}".rstrip(), f"{name}:{line}"
-            ) from None
-        except ValueError as error:
-            raise InputError(str(error), f"{name}:{line}") from None
-        except RecursionError:
-            raise too_deep(f"{name}:{line}") from None
-        yield line, value
+    first_line = 1
+    for text in blocks:
+        line, start, end = first_line, 0, 0
+        while (following := _GAP.match(text, end).end()) < len(text):  # type: ignore[union-attr]  # it always matches
+            line, start = line + text.count("\n", start, following), following
+            try:
+                value, end = decoder.raw_decode(text, start)
+            except json.JSONDecodeError as error:
+                if error.pos == len(text) and (more := _further(blocks, len(text) - start)):
+                    kept = text.rfind("\n", 0, start) + 1  # the value goes on past this block
+                    text, first_line, start, end = text[kept:] + more, line, start - kept, start - kept
+                    continue
+                where = f"{error.msg.removesuffix(' at')} at line {first_line + error.lineno - 1}, column {error.colno}"
+                raise InputError(
+                    f"This is not valid JSON: {where}. {_fix(text, error.pos)}".rstrip(), f"{name}:{line}"
+                ) from None
+            except ValueError as error:
+                raise InputError(str(error), f"{name}:{line}") from None
+            except RecursionError:
+                raise too_deep(f"{name}:{line}") from None
+            yield line, value
+        first_line += text.count("\n")
+
+
+def _further(blocks: Iterator[str], known: int) -> str:
+    """Several times as much text again, so that a long document is not parsed anew for each block."""
+    parts, length = [], 0
+    while length < 8 * known and (block := next(blocks, "")):
+        parts.append(block)
+        length += len(block)
+    return "".join(parts)
 
 
 def _fix(text: str, position: int) -> str:
@@ -175,19 +201,23 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def read_parquet(path: Path) -> list[Record]:
-    parquet = _from_extra("pyarrow.parquet", str(path))
+def read_parquet(path: Path) -> Iterator[Record]:
+    parquet = from_extra("pyarrow.parquet", str(path))
 
-    try:
-        _refuse_a_bomb(path)
-        rows = parquet.ParquetFile(path).read().to_pylist()
-    except (OSError, ValueError, OverflowError, NotImplementedError) as error:
-        raise InputError(f"This cannot be read as a Parquet file: {error}", str(path)) from None
-    return columnar_records(rows, path.name)
+    def rows() -> Iterator[Any]:
+        try:
+            _refuse_a_bomb(path)
+            with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+                for batch in file.iter_batches(batch_size=1024):
+                    yield from batch.to_pylist()
+        except (OSError, ValueError, OverflowError, NotImplementedError) as error:
+            raise InputError(f"This cannot be read as a Parquet file: {error}", str(path)) from None
+
+    return columnar_records(rows(), path.name)
 
 
-def read_hub(source: str, subset: str | None, split: str, revision: str | None) -> list[Record]:
-    datasets = _from_extra("datasets", source)
+def read_hub(source: str, subset: str | None, split: str, revision: str | None) -> Iterator[Record]:
+    datasets = from_extra("datasets", source)
     name = source.removeprefix("hf://").removeprefix("datasets/")
     try:
         rows = datasets.load_dataset(name, subset, split=split, revision=revision)
@@ -195,15 +225,15 @@ def read_hub(source: str, subset: str | None, split: str, revision: str | None) 
         fix = "Check the name, data.subset, data.split and data.eval_split; a private data set needs HF_TOKEN."
         raise InputError(f"The data set cannot be loaded: {str(error).rstrip('.')}. {fix}", source) from None
     try:
-        return columnar_records(rows, f"{source} {split}")
+        yield from columnar_records(rows, f"{source} {split}")
     except ImportError:  # an image or a sound is decoded as its row is read
         raise InputError("A column holds media, which is not text or a number. Remove it.", source) from None
 
 
-def columnar_records(rows: Iterable[Any], name: str) -> list[Record]:
+def columnar_records(rows: Iterable[Any], name: str) -> Iterator[Record]:
     """Parquet, Hub data sets and data frames give every row every field. The nulls are removed, at every depth."""
     places = ((row, f"{name} row {number}") for number, row in enumerate(rows, 1))
-    return [as_record(_plain(row, place), place) for row, place in places]
+    return (as_record(_plain(row, place), place) for row, place in places)
 
 
 def _plain(value: Any, place: str) -> Any:
@@ -221,11 +251,11 @@ def _plain(value: Any, place: str) -> Any:
     raise InputError(f"A column holds {type(value).__name__}, which is not text or a number. Remove it.", place)
 
 
-def _from_extra(module: str, place: str) -> ModuleType:
+def from_extra(module: str, place: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise InputError("Reading this needs an extra: pip install 'pawl-rl[datasets]'", place) from None
+        raise InputError("This format needs an extra: pip install 'pawl-rl[datasets]'", place) from None
 
 
 MAX_PACKING = 200

@@ -2,6 +2,8 @@
 
 Rows are ranked by a hash of their content. Confirm rows come from one end of the ranking and watch rows from the
 other. So neither a seed nor the order of the file matters, and a new row can only push held-out rows into training.
+
+A row that `pawl eval` wrote names the split that it came from, and stays in it.
 """
 
 import hashlib
@@ -9,6 +11,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal
 
 from pawl.config.schema import DataConfig
@@ -16,6 +19,7 @@ from pawl.data.keys import alike, as_json, exact_key, likenesses, prompt_key
 from pawl.data.prompts import Templates, Templating
 from pawl.data.readers import read_records
 from pawl.data.records import column_value, find_column, has_column, missing_column
+from pawl.data.writers import unescaped
 from pawl.errors import InputError
 from pawl.types import Row
 
@@ -26,6 +30,10 @@ CONFIRM_ROWS = 400
 WATCH_ROWS = 100
 _LEAST_WATCH_ROWS = 40
 """Fewer could not tell one checkpoint from another."""
+
+EVAL_PREFIX = "eval/"
+"""Of the columns that `pawl eval` adds to a row."""
+SPLIT_COLUMN = f"{EVAL_PREFIX}split"
 
 Watch = bool | Literal["auto"]
 """Whether rows are watched. `auto` does so if `data.watch_size` is set, or there are rows enough."""
@@ -59,6 +67,8 @@ class _Ranked:
     """Rows of equal rank stay together."""
     likenesses: tuple[bytes, ...]
     """A row that shares any of these with a held-out row must not be trained on."""
+    split: str | None
+    """The one that `pawl eval` took it from."""
 
 
 def load_splits(
@@ -78,27 +88,72 @@ def load_splits(
     source, eval_source = data.train if rows is None else rows, data.eval if eval_rows is None else eval_rows
     if source is None:
         raise InputError("There are no prompts. Set data.train to a file or to hf://owner/name.")
-    pool = _load(source, "rows", data.split, data, templating, exact)
+    pool, once_held_out = _apart(_load(source, "rows", data.split, data, templating, exact))
+    if eval_source is None and data.eval_size != 0 and all(ranked.split for ranked in pool):
+        eval_source = _test_rows_beside(source)
 
     if eval_source is None or data.eval_size == 0:
-        confirm, pool = _hold_out(pool, "eval_size", data.eval_size, CONFIRM_ROWS, len(pool) // 2)
-        pool = _without_leaks(pool, confirm)
+        # Rows that were chosen because one model failed them would favour any other.
+        free = [ranked for ranked in pool if not ranked.split]
+        confirm = _hold_out(free or pool, "eval_size", data.eval_size, CONFIRM_ROWS, len(free) // 2)
+        pool = _without_leaks(_less(pool, confirm), confirm)
     else:
         confirm = _load(eval_source, "eval_rows", data.eval_split, data, templating, exact)
+        _refuse_training_rows(confirm)
         pool = _without_leaks(pool, confirm)
-        confirm, _ = _take(confirm, data.eval_size or len(confirm), len(confirm))
+        confirm = _take(confirm, data.eval_size or len(confirm), len(confirm))
 
     loaded = {suite: _load_suite(suite, data, templating, exact) for suite in dict.fromkeys(suites)}
     pool = _without_leaks(pool, [ranked for suite in loaded.values() for ranked in suite])
 
-    watch_size = data.watch_size if is_watched(watch, data, len(pool)) else 0
-    watched, pool = _hold_out(pool, "watch_size", watch_size, WATCH_ROWS, len(pool) // 5, from_top=True)
-    pool = _without_leaks(pool, watched)
+    free = [ranked for ranked in pool if not ranked.split] or pool
+    watch_size = data.watch_size if is_watched(watch, data, len(free)) else 0
+    watched = _hold_out(free, "watch_size", watch_size, WATCH_ROWS, len(free) // 5, from_top=True)
+    pool = _without_leaks(_less(pool, watched), [*watched, *once_held_out])
     return Splits(_rows(pool), _rows(watched), _rows(confirm), {name: _rows(suite) for name, suite in loaded.items()})
 
 
 def is_watched(watch: Watch, data: DataConfig, rows: int) -> bool:
     return (data.watch_size is not None or rows // 5 >= _LEAST_WATCH_ROWS) if watch == "auto" else watch
+
+
+def held_out_file_for(file: Path) -> Path:
+    """Where `pawl eval` leaves the test set that goes with a file of training rows."""
+    return file.with_suffix(".test.jsonl")
+
+
+def _test_rows_beside(source: Iterable[Any]) -> str:
+    if isinstance(source, str) and (file := held_out_file_for(Path(source))).is_file():
+        log.info("The held-out rows are those in %s.", file.name)
+        return str(file)
+    cause = "These are training rows from `pawl eval`, so none of them can be held out."
+    raise InputError(
+        f"{cause} Set data.eval, or put the .test.jsonl file that came with them beside them.", "data.train"
+    )
+
+
+def _apart(pool: list[_Ranked]) -> tuple[list[_Ranked], list[_Ranked]]:
+    """The rows that may be trained on, and those that `pawl eval` took from a held-out split."""
+    held = [ranked for ranked in pool if ranked.split not in (None, "train")]
+    cause = f"`pawl eval` took {len(held):,} of these rows from the held-out ones"
+    if len(held) == len(pool):
+        fix = "For rows to train on, give it --wrong-only."
+        raise InputError(f"{cause}, which leaves none to train on. {fix}", held[0].row.place)
+    if held:
+        log.warning("%s  %s, so they are dropped.", held[0].row.place, cause)
+    return _less(pool, held), held
+
+
+def _refuse_training_rows(held: list[_Ranked]) -> None:
+    for ranked in held:
+        if ranked.split == "train":
+            cause = "`pawl eval` took this row from the training split, so it cannot be held out."
+            raise InputError(f"{cause} Set data.eval to other rows.", ranked.row.place)
+
+
+def _less(pool: list[_Ranked], taken: list[_Ranked]) -> list[_Ranked]:
+    keys = {ranked.row.key for ranked in taken}
+    return [ranked for ranked in pool if ranked.row.key not in keys]
 
 
 def _rows(pool: list[_Ranked]) -> tuple[Row, ...]:
@@ -123,7 +178,9 @@ def _load(
     records = read_records(source, columns=templates.columns, name=name, encoding=data.encoding, **choice)
     ranked, origin = [], f"{name} {source}" if isinstance(source, str) else name
     for index, record in enumerate(records):
-        row = templates.apply(record.values, record.place, key=f"{origin}#{index}")
+        taken_from = record.values.get(SPLIT_COLUMN) or None
+        values = _as_first_written(record.values, source) if SPLIT_COLUMN in record.values else record.values
+        row = templates.apply(values, record.place, key=f"{origin}#{index}")
         rank = exact_key(templates.inputs(row))
         keys = (prompt_key(row), rank) if exact else likenesses(row)
         if data.split_by is not None:
@@ -131,8 +188,16 @@ def _load(
                 raise missing_column("data.split_by", data.split_by, row.values, row.place)
             rank = exact_key([data.split_by, column_value(row.values, data.split_by)])
             keys = (*keys, rank)
-        ranked.append(_Ranked(row, rank, keys))
+        ranked.append(_Ranked(row, rank, keys, taken_from))
     return ranked if exact or data.split_by else _ranked_together(ranked)
+
+
+def _as_first_written(values: Mapping[str, Any], source: Iterable[Any]) -> dict[str, Any]:
+    """Of a row that `pawl eval` wrote."""
+    own = {column: value for column, value in values.items() if not column.startswith(EVAL_PREFIX)}
+    if isinstance(source, str) and source.lower().endswith(".csv"):
+        return {unescaped(column): unescaped(value) for column, value in own.items()}
+    return own
 
 
 def _ranked_together(pool: list[_Ranked]) -> list[_Ranked]:
@@ -148,26 +213,26 @@ def _ranked_together(pool: list[_Ranked]) -> list[_Ranked]:
 
 def _hold_out(
     pool: list[_Ranked], setting: str, size: int | None, default: int, default_limit: int, from_top: bool = False
-) -> tuple[list[_Ranked], list[_Ranked]]:
+) -> list[_Ranked]:
     if size is not None and size >= len(pool):
         raise InputError(f"data.{setting} is {size}, which leaves none of the {len(pool)} rows to train on. Lower it.")
     size, limit = (min(default, default_limit), default_limit) if size is None else (size, len(pool) - 1)
-    held, rest = _take(pool, size, limit, from_top)
+    held = _take(pool, size, limit, from_top)
     if len(held) < size / 2:
         cause = "rows with the same prompt or data.split_by value stay together"
         log.warning("Only %d rows are held out for data.%s, not %d, because %s.", len(held), setting, size, cause)
-    return held, rest
+    return held
 
 
-def _take(pool: list[_Ranked], size: int, limit: int, from_top: bool = False) -> tuple[list[_Ranked], list[_Ranked]]:
-    """Whole ranks from one end until there are `size` rows, but never over `limit`; and the rest."""
+def _take(pool: list[_Ranked], size: int, limit: int, from_top: bool = False) -> list[_Ranked]:
+    """Whole ranks from one end until there are `size` rows, but never over `limit`."""
     ranks, count = set(), 0
     for rank, rows in sorted(Counter(ranked.rank for ranked in pool).items(), reverse=from_top):
         if count >= size or count + rows > limit:
             break
         ranks.add(rank)
         count += rows
-    return [ranked for ranked in pool if ranked.rank in ranks], [ranked for ranked in pool if ranked.rank not in ranks]
+    return [ranked for ranked in pool if ranked.rank in ranks]
 
 
 def _without_leaks(pool: list[_Ranked], held: list[_Ranked]) -> list[_Ranked]:

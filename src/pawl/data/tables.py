@@ -3,8 +3,8 @@
 import csv
 import logging
 import re
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -12,6 +12,11 @@ from pawl.data.records import MAX_ROW_CHARACTERS, Record, plain_name, too_large
 from pawl.errors import InputError
 
 log = logging.getLogger(__name__)
+
+Blocks = Callable[[], Iterator[str]]
+"""Gives a text from its start, in blocks of whole lines."""
+Rows = Iterator[tuple[int, list[str]]]
+"""Each row's line, and its cells."""
 
 HEADER_WITHIN_ROWS = 20
 MAX_EMPTY_GRID = 1_000_000
@@ -23,27 +28,33 @@ _DECIMAL_COMMA = re.compile(r"[-+]?\d[\d. \xa0\u202f]{0,20},\d+|[-+]?[1-9]\d{0,2
 csv.field_size_limit(2**31 - 1)  # the default, 131,072 characters, is less than a long prompt
 
 
-def read_table(text: str, name: str, columns: Collection[str]) -> list[Record]:
+def read_table(blocks: Blocks, name: str, columns: Collection[str]) -> Iterator[Record]:
     """The header is the early row that names the most of `columns`; the delimiter is the one that shows them."""
-    delimiter, header_line, header = _find_header(text, name, columns)
+    delimiter, header_line, header = _find_header(next(blocks(), ""), name, columns)
     spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])  # typed as `a, b, c`
     dialect = {"delimiter": delimiter, "skipinitialspace": spaced, "strict": True}
-    try:
-        rows = list(_rows(text, name, **dialect))
-    except InputError:
-        if delimiter != "\t":
-            raise
-        rows = list(_rows(text, name, **dialect, quoting=csv.QUOTE_NONE))  # many TSV writers never quote
+    if delimiter == "\t":
+        try:
+            deque(_rows(blocks(), name, **dialect), maxlen=0)
+        except InputError:
+            dialect["quoting"] = csv.QUOTE_NONE  # many TSV writers never quote
 
-    if any(line < header_line and not cells[0].startswith("sep=") for line, cells in rows):
-        log.warning("%s: the header is on line %d, so the lines above it were skipped.", name, header_line)
-    rows = [(line, cells) for line, cells in rows if line >= header_line]
+    rows = _from_the_header(_rows(blocks(), name, **dialect), header_line, name)
     if delimiter == ";":  # which spreadsheets choose where the comma is the decimal mark
-        _warn_of_decimal_commas(rows, name)
-    if not rows:
-        return []
-    _refuse_shifted_rows(rows, name)
-    return table_records(rows, name)
+        rows = _warning_of_decimal_commas(rows, name)
+    return table_records(_refusing_shifted_rows(rows, name), name)
+
+
+def _from_the_header(rows: Rows, header_line: int, name: str) -> Rows:
+    has_title = False
+    for line, cells in rows:
+        if line >= header_line:
+            if has_title:
+                log.warning("%s: the header is on line %d, so the lines above it were skipped.", name, header_line)
+            yield line, cells
+            break
+        has_title |= not cells[0].startswith("sep=")
+    yield from rows
 
 
 def count_named(cells: Iterable[str], columns: Collection[str]) -> int:
@@ -59,29 +70,32 @@ def _find_header(text: str, name: str, columns: Collection[str]) -> tuple[str, i
     candidates = (
         (delimiter, line, cells)
         for delimiter in ("\t,;|" if name.lower().endswith((".tsv", ".txt")) else ",\t;|")  # the first wins a tie
-        for line, cells in islice(_rows(text[:100_000], name, delimiter=delimiter), HEADER_WITHIN_ROWS)
+        for line, cells in islice(_rows([text[:100_000]], name, delimiter=delimiter), HEADER_WITHIN_ROWS)
         if not cells[0].startswith("sep=")  # Excel's note of the delimiter
     )
     return max(candidates, key=likelihood, default=(",", 1, []))
 
 
-def _rows(text: str, name: str, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
+def _rows(blocks: Iterable[str], name: str, **dialect: Any) -> Rows:
     """The rows that are not blank, each with the line it starts on."""
-    line, row_start, position = 1, 0, 0
+    line, row_length = 1, 0
 
     def lines() -> Iterator[str]:
         """The reader takes four bytes for each character of a row, so it never sees one that is past the limit."""
-        nonlocal position
-        while position < len(text):
-            start, position = position, text.find("\n", position) + 1 or len(text)
-            if position - row_start > MAX_ROW_CHARACTERS:
-                raise too_large(f"{position - row_start:,} or more", f"{name}:{line}")
-            yield text[start:position]
+        nonlocal row_length
+        for text in blocks:
+            position = 0
+            while position < len(text):
+                start, position = position, text.find("\n", position) + 1 or len(text)
+                row_length += position - start
+                if row_length > MAX_ROW_CHARACTERS:
+                    raise too_large(f"{row_length:,} or more", f"{name}:{line}")
+                yield text[start:position]
 
     reader = csv.reader(lines(), **dialect)
     try:
         for cells in reader:
-            row_start = position
+            row_length = 0
             if any(cell.strip() for cell in cells):
                 yield line, cells
             line = reader.line_num + 1
@@ -90,14 +104,20 @@ def _rows(text: str, name: str, **dialect: Any) -> Iterator[tuple[int, list[str]
         raise InputError(cause, f"{name}:{line}") from None
 
 
-def _refuse_shifted_rows(rows: list[tuple[int, list[str]]], name: str) -> None:
+def _refusing_shifted_rows(rows: Rows, name: str) -> Rows:
     """Where rows may end in a blank cell, one cell too many can be `1,250` unquoted, and not just a stray delimiter."""
-    (header_line, header), *body = rows
-    width = len(header)
-    if any(len(cells) == width and not cells[-1].strip() for _, cells in body):
-        for line, cells in body:
-            if len(cells) > width:
-                raise _too_many_cells(width, header_line, f"{name}:{line}")
+    header_line = width = first_too_long = 0
+    may_end_blank = False
+    for line, cells in rows:
+        if not width:
+            header_line, width = line, len(cells)
+        elif len(cells) > width:
+            first_too_long = first_too_long or line
+        elif len(cells) == width and not cells[-1].strip():
+            may_end_blank = True
+        if first_too_long and may_end_blank:
+            raise _too_many_cells(width, header_line, f"{name}:{first_too_long}")
+        yield line, cells
 
 
 def _too_many_cells(width: int, header_line: int, place: str) -> InputError:
@@ -105,26 +125,32 @@ def _too_many_cells(width: int, header_line: int, place: str) -> InputError:
     return InputError(f"{cause} Quote text that holds the delimiter, or name the column.", place)
 
 
-def _warn_of_decimal_commas(rows: list[tuple[int, list[str]]], name: str) -> None:
+def _warning_of_decimal_commas(rows: Rows, name: str) -> Rows:
     """1,234 may be a fraction, a thousand or a list of two, so the text is not changed."""
-    numbers = ((line, cell) for line, cells in rows for cell in cells if _DECIMAL_COMMA.fullmatch(cell))
-    for line, cell in islice(numbers, 1):
-        advice = "If this file has decimal commas and a reward reads numbers, write them as 1234.5."
-        log.warning('%s:%d  "%.30s" stays as it is written. %s', name, line, cell, advice)
+    for line, cells in rows:
+        yield line, cells
+        if number := next(filter(_DECIMAL_COMMA.fullmatch, cells), None):
+            advice = "If this file has decimal commas and a reward reads numbers, write them as 1234.5."
+            log.warning('%s:%d  "%.30s" stays as it is written. %s', name, line, number, advice)
+            break
+    yield from rows
 
 
-def table_records(rows: list[tuple[int, list[str]]], name: str) -> list[Record]:
+def table_records(rows: Rows, name: str) -> Iterator[Record]:
     """The first of `rows` is the header."""
-    header_line, header = rows[0]
+    header_line, header = next(rows, (0, []))
+    if not header:
+        return
     names = [cell.strip() for cell in header]
     if twice := [column for column, count in Counter(names).items() if column and count > 1]:
         raise InputError(f'Two columns are called "{twice[0]}". Rename one.', f"{name}:{header_line}")
     width = max(index for index, column in enumerate(names) if column) + 1
-    refuse_an_empty_grid(len(rows) * width, sum(len(cells) for _, cells in rows), name)
 
-    records = []
     oddities: dict[str, int] = {}
-    for line, cells in rows[1:]:
+    line, cells, written = header_line, header, len(header)
+    for height, (line, cells) in enumerate(rows, 2):
+        written += len(cells)
+        refuse_an_empty_grid(height * width, written, name)
         if cells[0].lstrip("\ufeff").strip(' "') == names[0] and cells[1:] == header[1:]:  # files were joined
             oddities.setdefault("the header is repeated, and was skipped", line)
             continue
@@ -135,19 +161,17 @@ def table_records(rows: list[tuple[int, list[str]]], name: str) -> list[Record]:
         values = dict(zip(names, cells + [""] * (width - len(cells)), strict=False))
         if values.pop("", "").strip():
             oddities.setdefault("a column has no name, and was skipped", line)
-        records.append(Record(values, f"{name}:{line}"))
+        yield Record(values, f"{name}:{line}")
     report(oddities, name)
-    line, cells = rows[-1]
-    if records and plain_name(cells[0]).rstrip(":") in ("total", "totals", "grand_total", "sum"):
+    if line != header_line and plain_name(cells[0]).rstrip(":") in ("total", "totals", "grand_total", "sum"):
         log.warning(
             "%s:%d  This looks like a row of totals, but was read like any other. If it is one, remove it.", name, line
         )
-    return records
 
 
 def refuse_an_empty_grid(cells: int, written: int, name: str) -> None:
     if cells > max(MAX_EMPTY_GRID, MAX_CELLS_PER_WRITTEN * written):
-        cause = f"This table spans {cells:,} cells, and fewer than 1 in {MAX_CELLS_PER_WRITTEN} of them are written."
+        cause = f"This table spans at least {cells:,} cells, and fewer than 1 in {MAX_CELLS_PER_WRITTEN} are written."
         raise InputError(f"{cause} Remove the columns that are not used.", name)
 
 

@@ -251,7 +251,7 @@ def read_workbook(path: Path, title: str | None, columns: Collection[str]) -> li
     last = max((bottom for _, top, _, bottom in sheet.merged if top == header), default=header)
     header = max(number for number in rows if number <= last)
     rows = {number: cells for number, cells in rows.items() if number >= header}
-    return table_records(_texts(rows, sheet, name), name)
+    return list(table_records(iter(_texts(rows, sheet, name)), name))
 
 
 def _titled(sheets: list[Sheet], title: str, name: str) -> Sheet:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
 from typing import Any
@@ -20,8 +20,10 @@ from pawl.evaluation.verdict import Exchange, PairedScores, TrainingReward
 from pawl.model.lora import Adapter
 from pawl.rewards.scorer import Scorer, applies
 from pawl.rollout import Actor, rollout_row
-from pawl.runtime.model import ModelRuntime
+from pawl.runs.logs import RowCounter
+from pawl.runtime.served import Runtime
 from pawl.seeds import derive_seed
+from pawl.text import as_text
 from pawl.threads import all_of
 from pawl.types import EnvGroupBuilder, Group, RewardContext, Row, TrainerState
 
@@ -50,7 +52,7 @@ class Metric:
 
 @dataclass(frozen=True)
 class EvalModel:
-    runtime: ModelRuntime
+    runtime: Runtime
     adapter: Adapter
     name: str | None = None
     """For the log."""
@@ -61,13 +63,20 @@ class EvalModel:
 class EvalResult:
     groups: Mapping[str, Group]
     """One model's answers, by the key of their row."""
-    scores: Mapping[Metric, Sequence[float | None]]
-    """For each distinct prompt."""
-    floors: Mapping[Metric, float] = field(default_factory=dict)
-    """What a forfeited episode counts as in those, for a metric with no range. Default: 0."""
+    scored: Mapping[Metric, Mapping[str, Group]]
+    """The same groups as each metric scored them."""
+    name: str | None
 
-    def with_scores(self, metric: Metric, scores: Sequence[float | None], floor: float = 0.0) -> "EvalResult":
-        return EvalResult(self.groups, {**self.scores, metric: scores}, {**self.floors, metric: floor})
+    @cached_property
+    def scores(self) -> dict[Metric, list[float | None]]:
+        """For each distinct prompt."""
+        return {
+            metric: [_mean([_mean(_rewards(groups[row.key])) for row in forms]) for forms in metric.prompts]
+            for metric, groups in self.scored.items()
+        }
+
+    def with_scored(self, metric: Metric, groups: Mapping[str, Group]) -> "EvalResult":
+        return replace(self, scored={**self.scored, metric: groups})
 
 
 async def evaluate(
@@ -92,47 +101,46 @@ async def evaluate(
     for metric in metrics:
         if metric.scorer.compares and len(results) > 1:
             before, after = await _rank(metric, results[0], results[-1], eval_set.context)
-            results[0], results[-1] = results[0].with_scores(metric, before), results[-1].with_scores(metric, after)
-        if metric.range is None:
+            results[0], results[-1] = results[0].with_scored(metric, before), results[-1].with_scored(metric, after)
+        if metric.range is None and all(metric in result.scored for result in results):
             results = _with_forfeits_lowest(results, metric)
     return results
 
 
 def _with_forfeits_lowest(results: Sequence[EvalResult], metric: Metric) -> list[EvalResult]:
     """Where scores go below 0, a model must not gain by failing. So it gets the lowest that any of them earned."""
+    episodes = [episode for result in results for group in result.scored[metric].values() for episode in group.episodes]
+    floor = min([0.0, *(episode.reward or 0.0 for episode in episodes if not episode.is_forfeited)])
 
-    def apart(result: EvalResult) -> Iterator[tuple[float | None, float]]:
-        """For each prompt, its score with forfeits as 0, and their share of its episodes."""
-        for score, forms in zip(result.scores.get(metric, ()), metric.prompts, strict=False):
-            share = fmean(episode.is_forfeited for row in forms for episode in result.groups[row.key].episodes)
-            yield None if score is None else score - share * result.floors.get(metric, 0.0), share
+    def lowered(group: Group) -> Group:
+        return replace(group, episodes=tuple(replace(e, reward=floor) if e.is_forfeited else e for e in group.episodes))
 
-    earned = [score / (1 - share) for result in results for score, share in apart(result) if score and share < 1]
-    floor, lowered = min([0.0, *earned]), []
-    for result in results:
-        scores = [None if score is None else score + share * floor for score, share in apart(result)]
-        lowered.append(result.with_scores(metric, scores, floor) if scores else result)
-    return lowered
+    return [
+        result.with_scored(metric, {key: lowered(group) for key, group in result.scored[metric].items()})
+        for result in results
+    ]
 
 
 async def _answer(
     models: Sequence[EvalModel], eval_set: "EvalSet", rows: Mapping[str, Row], metrics: Sequence[Metric]
 ) -> list[EvalResult]:
     """Each model answers each row once, however many metrics score it."""
+    counter = None
     if all(model.name for model in models):
+        counter = RowCounter(log, len(rows))
         names = " and ".join(str(model.name) for model in models)
-        log.info("Scoring %s on %s held-out rows.", names, f"{len(eval_set.rows):,}")
+        log.info("Scoring %s on %s %s rows.", names, f"{len(eval_set.rows):,}", eval_set.kind)
     actors = [await eval_set.actor(model, f"evaluated-{index}") for index, model in enumerate(models)]
     keys = {metric: {row.key for row in metric.rows} for metric in metrics}
     groups: list[dict[str, Group]] = [{} for _ in actors]
-    scores: dict[tuple[int, Metric, str], float | None] = {}
+    scored: list[dict[Metric, dict[str, Group]]] = [{metric: {} for metric in metrics} for _ in actors]
     # Conversations hold their cache until they end, and the user's code may hold more, so not all begin at once.
     is_brief = actors[0].limits.max_turns == 1 and not isinstance(actors[0].limits, CustomEnv)
     at_once = len(rows) if is_brief else math.ceil(_OPEN_EPISODES / actors[0].group_size)
     places = asyncio.Semaphore(at_once)
 
     async def score(index: int, metric: Metric, key: str) -> None:
-        scores[index, metric, key] = _mean(await _rewards(metric, groups[index][key], eval_set.context))
+        scored[index][metric][key] = await _scored(metric, groups[index][key], eval_set.context)
 
     async def answer(draw: int, row: Row) -> None:
         async with places:
@@ -141,39 +149,37 @@ async def _answer(
             groups[index][row.key] = group
         scoring = [metric for metric in metrics if row.key in keys[metric]]
         await all_of(score(index, metric, row.key) for index in range(len(actors)) for metric in scoring)
-
-    def by_prompt(index: int, metric: Metric) -> list[float | None]:
-        return [_mean([scores[index, metric, row.key] for row in forms]) for forms in metric.prompts]
+        if counter:
+            counter.add()
 
     await all_of(answer(draw, row) for draw, row in enumerate(rows.values()))
-    return [
-        EvalResult(own, {metric: by_prompt(index, metric) for metric in metrics}) for index, own in enumerate(groups)
-    ]
+    return list(map(EvalResult, groups, scored, (model.name for model in models)))
 
 
 async def _rank(
     metric: Metric, before: EvalResult, after: EvalResult, context: RewardContext
-) -> tuple[list[float | None], list[float | None]]:
-    async def ranked(forms: Sequence[Row]) -> list[list[float | None]]:
-        pairs = []
-        for row in forms:
-            old, new = before.groups[row.key], after.groups[row.key]
-            pairs += [replace(old, episodes=pair) for pair in zip(old.episodes, new.episodes, strict=True)]
-        return await all_of(_rewards(metric, pair, context) for pair in pairs)
+) -> tuple[dict[str, Group], dict[str, Group]]:
+    async def ranked(row: Row) -> list[Group]:
+        old, new = before.groups[row.key], after.groups[row.key]
+        pairs = (replace(old, episodes=pair) for pair in zip(old.episodes, new.episodes, strict=True))
+        scored = await all_of(_scored(metric, pair, context) for pair in pairs)
+        return [replace(old, episodes=tuple(pair.episodes[side] for pair in scored)) for side in (0, 1)]
 
-    by_prompt = await all_of(ranked(forms) for forms in metric.prompts)
-    old, new = ([_mean([pair[side] for pair in pairs]) for pairs in by_prompt] for side in (0, 1))
-    return old, new
+    sides = await all_of(map(ranked, metric.rows))
+    return {old.row.key: old for old, _ in sides}, {new.row.key: new for _, new in sides}
 
 
-async def _rewards(metric: Metric, group: Group, context: RewardContext) -> list[float | None]:
+async def _scored(metric: Metric, group: Group, context: RewardContext) -> Group:
     """An unscored row costs a model dearly at the gate, so it gets a second try."""
     for attempt in range(2):
         scored = await metric.scorer.score(group, replace(context, attempt=attempt))
-        rewards = [episode.reward for episode in scored.episodes]
-        if None not in rewards:
+        if None not in _rewards(scored):
             break
-    return rewards
+    return scored
+
+
+def _rewards(group: Group) -> list[float | None]:
+    return [episode.reward for episode in group.episodes]
 
 
 def _mean(scores: Sequence[float | None]) -> float | None:
@@ -194,9 +200,11 @@ class EvalSet:
         steps: int,
         has_types: bool = True,
         reward_decides: bool = False,
+        kind: str = "held-out",
     ) -> None:
+        """`kind` names the rows in the log."""
         self._config, self._env_builder, self.is_repeatable = config, env_builder, env_builder.is_repeatable
-        self.rows, self.training = training.rows, training
+        self.rows, self.training, self.kind = training.rows, training, kind
         self.metrics = list(independent) or [training]
         self.deciding = training if reward_decides else self.metrics[0]
         # A reward that changes over the run scores every model as it would at the end.
@@ -205,6 +213,11 @@ class EvalSet:
         types = types_of([forms[0] for forms in self.deciding.prompts], config) if has_types else None
         self._types = types.names if types else None
         self._type_slack = _LABEL_SLACK if types and types.are_labels else 0.0
+
+    @property
+    def size(self) -> int:
+        """The rows that a model answers, with those that metrics bring."""
+        return len({row.key for metric in (self.training, *self.metrics) for row in metric.rows})
 
     async def actor(self, model: EvalModel, slot: str) -> Actor:
         sampler, encoder, config = model.runtime.sampler, model.runtime.spec.encoder, self._config
@@ -254,11 +267,12 @@ class EvalSet:
 
         def side(result: EvalResult, index: int, row: Row) -> dict[str, Any]:
             episode, score = result.groups[row.key].episodes[0], result.scores[self.deciding][index]
-            return {"messages": episode.messages, "opening": len(episode.opening), "score": score}
+            return {"messages": episode.messages, "opening": len(episode.opening), "score": score, "model": result.name}
 
         for index, (row, *_) in enumerate(self.deciding.prompts):
             sides = {"before": side(before, index, row), "after": side(after, index, row)}
-            yield {"place": row.place, "type": self._types and self._types[index], **sides}
+            scored_by = {"metric": self.deciding.name, "reference": reference_of(row, self._config)}
+            yield {"place": row.place, "type": self._types and self._types[index], **scored_by, **sides}
 
     def _held_out(self, result: EvalResult) -> list[Group]:
         return [result.groups[forms[0].key] for forms in self.training.prompts]
@@ -344,4 +358,4 @@ def reference_of(row: Row, config: Config) -> str | None:
     """A function does not say which column it compares with, so the usual names are tried last."""
     declared = (getattr(spec, "reference_column", None) for spec in (*config.gate.metrics, *config.rewards))
     values = (column_value(row.values, column) for column in (*filter(None, declared), "answer", "label"))
-    return next((str(value) for value in values if value is not None), None)
+    return next((as_text(value) for value in values if value is not None), None)

@@ -157,7 +157,7 @@ class ToolSupport:
         is_own = self.offers or not tools
         if is_own and self.writes_calls and any(message.get("tool_calls") for message in messages):
             return messages, tools
-        messages = [_with_calls_as_text(message) for message in messages]
+        messages = [with_calls_as_text(message) for message in messages]
         if not self.shows_results:
             messages = _with_results_from_the_user(messages)
         return (messages, tools) if is_own else (self._with_offer(messages, tools), ())
@@ -172,7 +172,7 @@ class ToolSupport:
         return [first | {"content": f"{offer}\n\n{first['content']}"}, *rest]
 
 
-def _with_calls_as_text(message: Message) -> Message:
+def with_calls_as_text(message: Message) -> Message:
     functions, form = [call.get("function", call) for call in message.get("tool_calls") or ()], CallForm()
     if not functions:
         return message

@@ -14,6 +14,8 @@ from pawl.model.quantized import BYTES_PER_WEIGHT, bits_of, quantized_layers
 
 _LIBRARIES = 500 * 2**20
 _CPU_KERNELS = 128 * 2**20
+BYTES_PER_ADAPTER_NUMBER = 5 * 4
+"""Each is held five times: weight, gradient, AdamW's two moments, the sampler's copy."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,9 @@ class MemoryEstimate:
     """The same with gradient checkpointing: each layer's input, and one layer in full."""
 
     @classmethod
-    def of(cls, model: Any, device: torch.device, dtype: torch.dtype) -> "MemoryEstimate":
-        """`model` may be a meta model."""
-        config, size, memory = model.config.get_text_config(), dtype.itemsize, hardware.total_memory(device)
+    def of(cls, model: Any, device: torch.device, dtype: torch.dtype, memory: int | None = None) -> "MemoryEstimate":
+        """`model` may be a meta model. `memory` is for a device that is not at hand."""
+        config, size, memory = model.config.get_text_config(), dtype.itemsize, memory or hardware.total_memory(device)
         layers, width, cache = config.num_hidden_layers, config.hidden_size, cache_shape(config)
         sides = sum(sum(shape_of(layer)) for layer in linear_layers(model).values())
         experts = sum(sum(p.shape[1:]) for name, p in model.named_parameters() if "experts" in name and p.ndim == 3)
@@ -82,11 +84,17 @@ class MemoryEstimate:
     def needs_checkpointing(self, tokens: int) -> bool:
         return tokens * self.activations_per_token > self.room
 
-    def peak(self, adapter_size: int, cached_bytes: int, packed_tokens: int, checkpointing: bool) -> int:
-        """An adapter's numbers are each held five times: weight, gradient, AdamW's two moments, the sampler's copy."""
+    @property
+    def libraries(self) -> int:
+        return _LIBRARIES + self.on_cpu * _CPU_KERNELS
+
+    def activations(self, packed_tokens: int, checkpointing: bool) -> int:
         per_token = self.checkpointed_per_token if checkpointing else self.activations_per_token
-        work = max(cached_bytes, packed_tokens * per_token + self.head)
-        return _LIBRARIES + self.on_cpu * _CPU_KERNELS + self.weights + 5 * 4 * adapter_size + work
+        return packed_tokens * per_token + self.head
+
+    def peak(self, adapter_size: int, cached_bytes: int, packed_tokens: int, checkpointing: bool) -> int:
+        work = max(cached_bytes, self.activations(packed_tokens, checkpointing))
+        return self.libraries + self.weights + BYTES_PER_ADAPTER_NUMBER * adapter_size + work
 
 
 def _held_here(parameter: Any) -> Any:

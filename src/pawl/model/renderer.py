@@ -68,9 +68,14 @@ class Renderer:
         ids, bos = self._markup.tokens(self._disarmed_text(messages, tools)), self.tokenizer.bos_token_id
         if self._embeddings and max(ids, default=0) >= self._embeddings:
             raise _no_embedding(self.tokenizer.convert_ids_to_tokens(max(ids)))
-        if not self.has_template and ids[:1] != (bos,) and self.tokenizer.encode("a")[:1] == [bos]:
+        if not self.has_template and ids[:1] != (bos,) and self.adds_bos:
             return (bos, *ids)  # a template writes its own
         return ids
+
+    @cached_property
+    def adds_bos(self) -> bool:
+        """Whether the tokenizer begins plain text with a token of its own."""
+        return bool(self.tokenizer.encode("a")[:1] == [self.tokenizer.bos_token_id])
 
     def continued(self, last: Turn, messages: Sequence[Message], tools: Tools = ()) -> Tokens:
         """The prompt for the turn after `last`. `messages` is the whole conversation, what `last` said included.

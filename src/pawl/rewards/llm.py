@@ -11,11 +11,10 @@ from collections.abc import Awaitable, Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 from weakref import WeakValueDictionary
 
 from pawl.config.section import ChatSettings
-from pawl.endpoint import Endpoint, Refused, Unavailable
+from pawl.endpoint import ChatEndpoint, Refused, Unavailable
 from pawl.errors import InputError, RunError, WarnOnce, did_you_mean
 from pawl.text import whole_characters
 from pawl.types import Chat, ChatError, ChatReply, ChatRequest, ContextTooLong
@@ -30,7 +29,6 @@ MOST_TOP_LOGPROBS = 20
 
 
 _TOO_LONG = re.compile(r"context[ _](length|window|size)|max_model_len|too (long|large|many tokens)", re.IGNORECASE)
-_ABOUT_A_FIELD = re.compile("unsupported|not support|unknown|unrecognized|not permitted|deprecated", re.IGNORECASE)
 # A server's tokenizer turns these into control tokens even inside a message, where they would end it.
 _CONTROL_TOKEN = re.compile(
     r"""<(?= [|\uff5c][^\s<>]{1,40}> | \w{1,40}\|> | /?s> | (\w+:)?[be]os> | sop> | (start|end)_of_\w+>
@@ -44,19 +42,19 @@ _WITHHELD = re.compile("content_filter|refusal|safety|recitation|prohibited|bloc
 """Gemini adds its reason, as in `content_filter: RECITATION`, and may then send no message."""
 
 
+def disarmed(text: str) -> str:
+    return _CONTROL_TOKEN.sub("\\g<0>\u200b", text)
+
+
 class ServerChat:
     def __init__(self, name: str, settings: ChatSettings) -> None:
         assert settings.url is not None
-        address = urlsplit(settings.url)
-        url = address._replace(path=address.path.removesuffix("/chat/completions") or "/v1").geturl()
         self._name, self._settings = name, settings
-        self._endpoint = Endpoint(url, settings.api_key_env, settings.timeout)
+        has_its_own_field = set(settings.chat_template_kwargs or ()) == {"reasoning_effort"}
+        optional = ["chat_template_kwargs"] if has_its_own_field else []
+        self._endpoint = ChatEndpoint(name, settings.url, settings.api_key_env, settings.timeout, optional)
         self._served_by = ""
         self._truncation = TruncationCheck(self._complete)
-        self._left_out = {"max_completion_tokens"}
-        self._optional = {"max_tokens", "temperature", "top_p", "seed"}
-        if set(settings.chat_template_kwargs or ()) == {"reasoning_effort"}:  # which has a field of its own too
-            self._optional.add("chat_template_kwargs")
         self._opens_thinking = False
 
     @property
@@ -70,8 +68,7 @@ class ServerChat:
         except Unavailable as failure:
             raise ChatError(f"{failure}, at the last of {self._settings.retries + 1} tries") from None
         except Refused as refusal:
-            is_flagged = re.search("flagged|moderation", refusal.message)  # OpenRouter answers 403 to one prompt
-            if (refusal.status in (401, 402, 403, 404) and not is_flagged) or refusal.is_out_of_credit:
+            if refusal.is_final:
                 raise RunError(f"{self._name}: {self._endpoint.url} now refuses requests. {refusal}") from None
             is_too_long = refusal.status == 413 or _TOO_LONG.search(f"{refusal.code} {refusal.message}")
             raise (ContextTooLong if is_too_long else ChatError)(str(refusal)) from None
@@ -109,37 +106,15 @@ class ServerChat:
         return replace(reply, text=f"<think>{reply.text}") if is_reasoning else reply
 
     async def _complete(self, request: ChatRequest) -> ChatReply:
-        """Servers differ in the optional fields that they take, and name the one that they refuse."""
-        while True:
-            body = self._body(request)
-            try:
-                reply = await self._endpoint.call(
-                    "/chat/completions", body, read=_reply, retries=self._settings.retries
-                )
-                return self._with_opening_tag(reply)
-            except Refused as refusal:
-                named = {field for field in self._optional & body.keys() if field in refusal.message}
-                if "cannot both" in refusal.message:  # Anthropic's models take temperature or top_p
-                    named &= {"top_p"}
-                elif not _ABOUT_A_FIELD.search(refusal.message):
-                    raise
-                if not named:
-                    raise
-                for field in sorted(named & {"temperature", "top_p"} - self._left_out):
-                    log.warning("%s: the server refuses `%s`, so its own default applies.", self._name, field)
-                self._left_out |= named
-                if "max_tokens" in named:
-                    self._left_out.discard("max_completion_tokens")
+        return self._with_opening_tag(
+            await self._endpoint.complete(self._body(request), read_reply, self._settings.retries)
+        )
 
     def _body(self, request: ChatRequest) -> dict[str, Any]:
         body: dict[str, Any] = {
             "model": self._settings.model,
-            "messages": [
-                {"role": message["role"], "content": _CONTROL_TOKEN.sub("\\g<0>\u200b", message["content"])}
-                for message in request.messages
-            ],
+            "messages": [{"role": one["role"], "content": disarmed(one["content"])} for one in request.messages],
             "max_tokens": request.max_tokens,
-            "max_completion_tokens": request.max_tokens,
             "temperature": request.temperature,
             "top_p": request.top_p,
             "seed": request.seed % 2**31,
@@ -151,7 +126,7 @@ class ServerChat:
             body["chat_template_kwargs"] = variables
             if "reasoning_effort" in variables:
                 body["reasoning_effort"] = variables["reasoning_effort"]
-        return {field: value for field, value in body.items() if field not in self._left_out}
+        return body
 
     async def _fix(self, refusal: Refused) -> str:
         if refusal.is_out_of_credit:
@@ -164,7 +139,7 @@ class ServerChat:
                 f"Check the key in {variable}." if variable else "Name the variable that holds its key in api_key_env."
             )
         try:
-            names = await self._endpoint.call("/models", read=lambda reply: [str(m["id"]) for m in reply["data"]])
+            names = await self._endpoint.models()
         except (Unavailable, Refused):
             return "Check `url`, which usually ends in /v1, and `model`."
         if self._settings.model in names:
@@ -172,7 +147,7 @@ class ServerChat:
         return f"Check `model`.{did_you_mean(str(self._settings.model), names)} It offers: {', '.join(names[:10])}."
 
 
-def _reply(reply: Any) -> ChatReply:
+def read_reply(reply: Any) -> ChatReply:
     choice = reply["choices"][0]
     ending = choice.get("finish_reason")
     if ending in _BROKEN_OFF:

@@ -8,8 +8,8 @@ from typing import Any, Self
 from filelock import FileLock
 
 from pawl.evaluation.verdict import Verdict
-from pawl.files import write_text
-from pawl.runs.folder import RunFolder
+from pawl.files import read_text, write_text
+from pawl.runs.folder import RunFolder, read_json
 
 GATES_FILE = "gates.jsonl"
 
@@ -30,7 +30,19 @@ class GateRecord:
 
 
 def record_gate(run: RunFolder, record: GateRecord) -> None:
-    path = run.path / GATES_FILE
+    """Unless that very verdict on those models is there."""
+    path, line = run.path / GATES_FILE, json.dumps(record.to_json()) + "\n"
     with FileLock(run.path / ".looks.lock"):
-        earlier = path.read_text(encoding="utf-8") if path.exists() else ""
-        write_text(path, earlier + json.dumps(record.to_json()) + "\n")
+        earlier = read_text(path) if path.exists() else ""
+        if line.partition('"candidate"')[2] not in earlier:
+            write_text(path, earlier + line)
+
+
+def has_record(run: RunFolder, verdict: Verdict) -> bool:
+    path = run.path / GATES_FILE
+    return path.exists() and json.dumps(verdict.to_json()).removeprefix("{") in read_text(path)
+
+
+def held_out_prompts(run: RunFolder) -> set[str]:
+    """Of every set that the run has been gated on: the first 12 digits of each key."""
+    return {key for one in (read_json(run.looks) if run.looks.exists() else ()) for key in one["prompts"]}

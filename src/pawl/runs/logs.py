@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import os
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from typing import Any
 
 from pawl.advantages import is_tied, scores
 from pawl.data.keys import prompt_key
+from pawl.data.writers import json_line
 from pawl.files import naming
 from pawl.text import duration, number, printable
 from pawl.types import Episode, Group
@@ -37,10 +39,7 @@ class Logs:
 
 
 def json_lines(lines: Iterable[Mapping[str, Any]]) -> str:
-    text = "".join(json.dumps(_finite(line), ensure_ascii=False, default=str) + "\n" for line in lines)
-    for separator in "\x85\u2028\u2029":  # legal in JSON, but many readers split lines on them
-        text = text.replace(separator, f"\\u{ord(separator):04x}")
-    return text.encode(errors="backslashreplace").decode()
+    return "".join(json_line(_finite(line)) for line in lines)
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
@@ -159,6 +158,39 @@ class Progress:
             f"{self.metrics['step_seconds']:.1f} s  {duration(self.seconds_left)} left"
         )
         return "\n  ".join([line, *self.samples])
+
+
+_TICK_SECONDS, _LINE_SECONDS = 0.25, 30
+
+
+@dataclass(frozen=True)
+class RowProgress:
+    done: int
+    total: int
+    per_second: float
+
+    def __str__(self) -> str:
+        left = duration((self.total - self.done) / self.per_second)
+        return f"{self.done:,}/{self.total:,} rows  {self.per_second:.1f} a second  {left} left"
+
+
+class RowCounter:
+    """It logs often at the level DEBUG, for a terminal to draw, and now and then a line."""
+
+    def __init__(self, log: logging.Logger, total: int, done: int = 0) -> None:
+        self._log, self._total, self._at_first, self._done = log, total, done, done
+        self._started = self._ticked = self._written = time.perf_counter()
+
+    def add(self) -> None:
+        self._done += 1
+        now = time.perf_counter()
+        if now - self._ticked < _TICK_SECONDS and self._done < self._total:
+            return
+        level, self._ticked = logging.DEBUG, now
+        if now - self._written >= _LINE_SECONDS:
+            level, self._written = logging.INFO, now
+        progress = RowProgress(self._done, self._total, (self._done - self._at_first) / (now - self._started))
+        self._log.log(level, "%s", progress, extra={"rows": progress})
 
 
 class _Fallback(logging.Handler):

@@ -52,6 +52,8 @@ class SavedModel:
 
 def find_model(name: str | Path) -> SavedModel:
     """`name` is a Hub name, a model folder, an adapter folder or a run folder."""
+    if "://" in str(name):
+        raise InputError("This needs the model's files. Only `pawl eval` and `pawl gate` take a URL.")
     folder = _folder(name)
     noted = folder or _folder_with(str(name), NOTE_FILE)
     note = read_note(noted) if noted else {}

@@ -89,6 +89,10 @@ class FrozenModels:
                 usage[key] = usage.get(key, 0) + spent
         return usage
 
+    @property
+    def needs_weights(self) -> bool:
+        return len(self._meters) > len(self._servers)
+
     async def check(self) -> None:
         for server, settings in self._servers:
             await server.check(needs_probabilities=getattr(settings, "mode", None) == "probability")

@@ -35,6 +35,8 @@ class ModelSpec:
     """What its job's prompts offer it."""
     template: str | None = None
     """Its chat template, if that is not the base's own."""
+    memory: int | None = None
+    """In bytes, of a device that is only planned for."""
 
     @classmethod
     def of(
@@ -66,6 +68,12 @@ class ModelSpec:
     def with_sampling(self, sampling: SamplingConfig) -> "ModelSpec":
         return replace(self, sampling=sampling, encoder=self.encoder.with_settings(sampling))
 
+    def on_a_card(self, memory: int) -> "ModelSpec":
+        """As it would be on a GPU that has bfloat16. This can be estimated, and not loaded."""
+        is_float32 = self.settings.dtype == "auto" and _is_float32_merge(self.settings, self.meta_model)
+        name = "float32" if is_float32 else self.settings.dtype.replace("auto", "bfloat16")
+        return replace(self, device=torch.device("cuda"), dtype=getattr(torch, name), memory=memory)
+
     @property
     def base(self) -> ModelConfig:
         """The settings, pinned to the commit that was read and to how its weights are held."""
@@ -78,7 +86,7 @@ class ModelSpec:
 
     @property
     def estimate(self) -> MemoryEstimate:
-        return MemoryEstimate.of(self.meta_model, self.device, self.dtype)
+        return MemoryEstimate.of(self.meta_model, self.device, self.dtype, self.memory)
 
     def read_adapter(self, name: str | Path | None) -> Adapter:
         if name is None:

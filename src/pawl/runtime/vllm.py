@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import torch
+
 from pawl import threads
 from pawl.config.schema import Config, ModelConfig
 from pawl.endpoint import Unavailable
@@ -22,6 +24,7 @@ from pawl.sampling.vllm.client import ClientPool, Unsuitable, VllmClient
 from pawl.sampling.vllm.colocate import (
     Colocated,
     LocalVllm,
+    Memory,
     Needs,
     answers_at_once,
     auto_share,
@@ -132,20 +135,20 @@ class Demand:
         groups = train.max_inflight or (train.max_staleness + 1) * train.prompts_per_step
         in_training = min(groups * config.sampling.num_generations, _MOST_ANSWERS)
         in_evaluation = min(eval_rows * config.gate.samples_per_prompt, _MOST_EVAL_ANSWERS)
-        other_weights = sum(other.estimate.weights for other in others if _is_beside_vllm(other))
+        other_weights = sum(other.estimate.weights for other in others if _is_on(other, vllm_device()))
         return cls(max(in_training, in_evaluation), train.max_staleness > 0, other_weights)
 
 
 def check_room(spec: ModelSpec, demand: Demand, rank: int) -> None:
     """Before the trainer's weights load. Raises InputError if `auto` will find no share that holds the model."""
-    if spec.sampling.gpu_memory_utilization == "auto" and _is_beside_vllm(spec):
+    if spec.sampling.gpu_memory_utilization == "auto" and _is_on(spec, vllm_device()):
         estimate = spec.estimate
-        require_room(_needs(spec, demand, rank), estimate.memory - estimate.weights)
+        require_room(_needs(spec, demand, rank, vllm_device()), estimate.memory - estimate.weights)
 
 
 def sizing_options(spec: ModelSpec, demand: Demand, rank: int) -> dict[str, Any]:
     """Once the trainer's weights have loaded. A number in the settings goes to vLLM as it is."""
-    needs = _needs(spec, demand, rank)
+    needs = _needs(spec, demand, rank, vllm_device())
     found = measure_memory(vllm_device())
     share = spec.sampling.gpu_memory_utilization
     if share == "auto":
@@ -157,7 +160,39 @@ def sizing_options(spec: ModelSpec, demand: Demand, rank: int) -> dict[str, Any]
     return {"gpu_memory_utilization": share, "max_num_seqs": answers}
 
 
-def _needs(spec: ModelSpec, demand: Demand, rank: int) -> Needs:
+@dataclass(frozen=True)
+class VllmPlan:
+    """For `vllm-colocate`."""
+
+    fits: bool
+    least_gb: float
+    """With the cache of one answer."""
+    share: float | None
+    """Its `gpu_memory_utilization`."""
+    answers_at_once: int
+    """At their longest."""
+
+
+def plan_vllm(spec: ModelSpec, demand: Demand, rank: int, episode_tokens: int) -> VllmPlan:
+    """What `sizing_options` would find on the trainer's GPU."""
+    estimate, share = spec.estimate, spec.sampling.gpu_memory_utilization
+    needs = _needs(spec, demand, rank, spec.device)
+    memory = Memory(estimate.memory, estimate.memory - estimate.weights - estimate.libraries)
+    try:
+        share = auto_share(needs, memory) if share == "auto" else share
+    except InputError:
+        return VllmPlan(False, needs.least / 1e9, None, 0)
+    size = round(share * memory.total)
+    if not needs.least <= size <= memory.free - needs.trainer:
+        return VllmPlan(False, needs.least / 1e9, share, 0)
+    cache = size - needs.least + needs.least_cache
+    held = cache // (needs.state_per_answer + episode_tokens * estimate.cache_per_token)
+    most = demand.answers if spec.sampling.max_batch_size == "auto" else spec.sampling.max_batch_size
+    return VllmPlan(True, needs.least / 1e9, share, max(1, min(held, most)))
+
+
+def _needs(spec: ModelSpec, demand: Demand, rank: int, device: torch.device) -> Needs:
+    """`device` is vLLM's."""
     settings, meta_model, estimate = spec.sampling, spec.meta_model, spec.estimate
     weights = estimate.weights
     if spec.settings.quantize:  # only the trainer's copy is
@@ -167,23 +202,23 @@ def _needs(spec: ModelSpec, demand: Demand, rank: int) -> Needs:
     state = state_per_answer(meta_model.config.get_text_config())
     one_turn = (settings.max_prompt_length or 1) + settings.completion_limit
 
-    trainer = demand.other_weights
-    if _is_beside_vllm(spec):
+    trainer, is_beside = demand.other_weights, _is_on(spec, device)
+    if is_beside:
         adapter_numbers = rank * sum(sum(shape_of(layer)) for layer in linear_layers(meta_model).values())
         trainer += _BYTES_PER_ADAPTER_NUMBER * adapter_numbers
-    never_sleeps = vllm_device().type == "cpu"
+    never_sleeps = device.type == "cpu"
     return Needs(
         weights=weights,
         least_cache=state + one_turn * estimate.cache_per_token,
         most_cache=answers * (state + spec.encoder.context * estimate.cache_per_token),
         state_per_answer=state,
         trainer=trainer,
-        overlaps_training=_is_beside_vllm(spec) and (demand.runs_ahead or never_sleeps),
+        overlaps_training=is_beside and (demand.runs_ahead or never_sleeps),
     )
 
 
-def _is_beside_vllm(spec: ModelSpec) -> bool:
-    return spec.device.type == vllm_device().type and not spec.device.index
+def _is_on(spec: ModelSpec, device: torch.device) -> bool:
+    return spec.device.type == device.type and not spec.device.index
 
 
 async def check_engine(

@@ -122,7 +122,7 @@ class BuiltinSampler:
             self._engine.rest()
 
 
-_CUDA_SHARE = 0.9
+CUDA_SHARE = 0.9
 """Of the free memory. The rest is for fragmentation, and for whatever else runs meanwhile."""
 
 
@@ -180,7 +180,7 @@ class Engine:
         if limits.is_measured:
             if self._workspace is None:
                 self._workspace = self._runner.workspace(snapshot, limits.prefill_tokens, limits.batch_size)
-            capacity = int(_CUDA_SHARE * free_memory(storage.device)) - self._workspace
+            capacity = int(CUDA_SHARE * free_memory(storage.device)) - self._workspace
         return Scheduler(KvCache(storage, capacity, keep_finished=limits.batch_size), limits)
 
 

@@ -2,8 +2,10 @@
 
 import inspect
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 from pawl.errors import InputError
 from pawl.model.renderer import Renderer
@@ -91,6 +93,18 @@ def messages_of(body: ChatBody) -> list[Message]:
         last = messages.pop()
         messages += [last | {"prefix": True}] if last["content"] else []
     return messages
+
+
+def chat_fields(body: ChatBody, messages: Sequence[Message]) -> dict[str, Any]:
+    """What another server needs to answer the same request."""
+    fields: dict[str, Any] = {"messages": messages, "tools": [tool.model_dump() for tool in body.tools]}
+    if body.must_call:
+        fields |= {"tools": [tool for tool in fields["tools"] if tool["function"]["name"] in body.functions]}
+        fields |= {"tool_choice": "required"}
+    elif body.answer_schema:
+        described = {"name": "answer", "schema": body.answer_schema}
+        fields["response_format"] = {"type": "json_schema", "json_schema": described}
+    return fields | ({"chat_template_kwargs": body.chat_template_kwargs} if body.chat_template_kwargs else {})
 
 
 def as_message(given: ChatMessage) -> Message:

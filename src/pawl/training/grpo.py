@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -22,7 +23,7 @@ from pawl.training.hooks import Hooks
 from pawl.training.mismatch import probe_sampler
 from pawl.training.packing import Example
 from pawl.training.rollouts import RolloutScheduler, ScoredGroups, staleness
-from pawl.training.watch import Watcher
+from pawl.training.watch import Watcher, share_of_one_row
 from pawl.types import Episode, Group, Request, Row, Sampler, TrainerState, Turn
 
 
@@ -36,8 +37,10 @@ class Grpo:
         watcher: Watcher,
         hooks: Hooks,
         usage: Callable[[], Mapping[str, int]],
+        gate_rows: int = 0,
     ) -> None:
-        """`usage` gives what the frozen models have been asked so far."""
+        """`usage` gives what the frozen models have been asked so far. `gate_rows` are to be answered afterwards."""
+        self._gate_rows, self._rows_seconds = gate_rows, deque[float](maxlen=20)
         self._run, self._rows, self._slot, self._settings = run, rows, actor.slot, run.config.train
         self._sampler = TimedSampler(actor.sampler)
         actor = replace(actor, sampler=self._sampler)
@@ -63,7 +66,15 @@ class Grpo:
         if self._settings.max_staleness and run.config.sampling.engine != "vllm-server":
             await self._sampler.drained()  # they share a device, and what is sampled first is scored during training
         self._sampled = time.perf_counter()
+        self._estimate_the_gate(scored.groups)
         return self._batch(scored, await self._with_advantages(scored.groups), state.step)
+
+    def _estimate_the_gate(self, groups: Sequence[Group]) -> None:
+        """From the watch rows once they have been timed, and until then from the pace of sampling."""
+        waited, busy = self._sampled - self._synced, self._sampler.busy_seconds - self._busy_before
+        samples = self._run.config.gate.samples_per_prompt
+        self._rows_seconds.append(max(waited, busy) * share_of_one_row(groups, samples))
+        self._run.seconds_after = self._gate_rows * (self._watcher.row_seconds or fmean(self._rows_seconds))
 
     async def _with_advantages(self, groups: Sequence[Group]) -> list[Group]:
         size = self._run.config.sampling.num_generations

@@ -6,6 +6,7 @@ They never take part in the gate, so choosing by them leaves its error rate as i
 import hashlib
 import logging
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -43,6 +44,8 @@ class Watcher:
         self._start: EvalModel | EvalResult = EvalModel(run.runtime, start)
         self._every = run.config.run.eval_steps if eval_set.rows else 0
         self._metric, self._scored_by = eval_set.deciding, _scoring_hash(run.config)
+        self.row_seconds: float | None = None
+        """What one model took for a row, the last time."""
 
     async def begin(self) -> None:
         """`auto` leaves the start until there is a step to compare it with, so that a short run pays nothing."""
@@ -118,7 +121,10 @@ class Watcher:
         else:
             (start,) = await evaluate([self._start], self._eval_set)
             models = [start, start]
+        started = time.perf_counter()
         results = await evaluate(models, self._eval_set)
+        if fresh := sum(isinstance(one, EvalModel) for one in models):
+            self.row_seconds = (time.perf_counter() - started) / fresh / len(self._eval_set.rows)
         if self._eval_set.is_repeatable:
             self._start = results[0]
         return results
@@ -135,6 +141,30 @@ class Watcher:
             parts.append(f"{metric.name} {number(mean(values))}{earlier}")
         self._run.held_out = f"{', '.join(parts)} at step {step}"
         log.info("watch: %s, on %d rows", self._run.held_out, len(self._eval_set.rows))
+
+
+def scores_in_a_run(every: int | str, steps: int, work: float) -> int:
+    """How often the watch rows are answered in a run of `steps`, each of that `work`. The start counts once."""
+    if isinstance(every, int):
+        return every and 1 + math.ceil(steps / every)
+    between = max(_LEAST_STEPS_BETWEEN_SCORES, math.ceil(_WORK_BETWEEN_SCORES / work)) if work else steps
+    return 1 + math.ceil(steps / between) if between < steps else 0
+
+
+def share_of_one_row(groups: Sequence[Group], samples: int) -> float:
+    """The tokens that evaluation takes for a row like these, against those of sampling all of them.
+
+    What prompts or answers have in common is computed once.
+    """
+    played = [[episode for episode in group.episodes if episode.turns] for group in groups]
+    prompts = [episodes[0].turns[0].prompt_ids for episodes in played if episodes]
+    if not prompts:
+        return 0.0
+    prompt = fmean(map(len, prompts)) - shared_length(min(prompts), max(prompts))
+    answers = [[sum((turn.sampled_ids for turn in episode.turns), ()) for episode in episodes] for episodes in played]
+    distinct = sum(len(answer) for group in answers for answer in set(group))
+    row = prompt + samples * fmean(len(answer) for group in answers for answer in group)
+    return row / (prompt * len(prompts) + distinct)
 
 
 def _scoring_hash(config: Config) -> str:

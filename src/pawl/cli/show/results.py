@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pawl.cli.show.parts import Parts, quoted, short, table
 from pawl.cli.show.verdict import comparison_cells, judged
-from pawl.text import number
+from pawl.text import count, number
 
 if TYPE_CHECKING:
     from pawl.commands.evaluate import Evaluation
     from pawl.commands.export import Export
     from pawl.commands.improve import Improvement
+    from pawl.commands.predict import Prediction
     from pawl.commands.sample import Answers
     from pawl.commands.sweep import SweepResult
     from pawl.commands.train import TrainResult
     from pawl.config.convert.mapping import Conversion
+    from pawl.config.schema import Config
     from pawl.evaluation.verdict import Verdict
 
 
@@ -27,8 +30,15 @@ def init_summary(example: str, config: Path) -> Parts:
     server = config.with_name("server.py")
     if server.exists():
         yield f"  python {quoted(server)}    # and leave it running"
+    if example == "gsm8k":
+        yield "  pip install 'pawl-rl[datasets]'"
     yield f"  pawl check {quoted(config)}"
     yield f"  pawl improve {quoted(config)} --rounds 2" if example == "judge-loop" else f"  pawl train {quoted(config)}"
+    if example == "gsm8k":
+        from pawl.examples.gsm8k import ON_A_LAPTOP
+
+        yield "That needs a GPU. On a laptop:"
+        yield f"  pawl train {quoted(config)} {' '.join(ON_A_LAPTOP)}"
 
 
 def train_summary(result: TrainResult) -> Parts:
@@ -43,6 +53,7 @@ def train_summary(result: TrainResult) -> Parts:
         yield f"To take the newer one all the same: pawl export {quoted(result.candidate)} DIR"
     elif result.verdict is None or result.verdict.promoted:
         yield f"try it   pawl sample {quoted(result.run_dir)} PROMPT"
+        yield f"use it   pawl predict {quoted(result.run_dir)} FILE --output answers.jsonl"
         yield f"serve it {serve_command(Path(short(result.model or result.adapter)))}"
     elif result.model:
         yield "It was promoted under the earlier settings, so it stays."
@@ -50,6 +61,14 @@ def train_summary(result: TrainResult) -> Parts:
         yield f"No model was merged. If you disagree with the verdict: pawl export {quoted(result.run_dir)} DIR"
     if result.verdict:
         yield from judged(result.verdict)
+    yield from _warm_start(result)
+
+
+def _warm_start(result: TrainResult | Improvement) -> Parts:
+    if verdict := result.warm_start:
+        yield f"\nThe warm start alone, against the original model, is {verdict.verdict}: {' '.join(verdict.reasons)}"
+        if verdict.promoted:
+            yield f"To take it: pawl export {quoted(result.run_dir / 'sft')} DIR"
 
 
 def sweep_summary(result: SweepResult) -> Parts:
@@ -61,11 +80,15 @@ def sweep_summary(result: SweepResult) -> Parts:
         ([arm.name, str(arm.steps), "failed" if arm.score is None else number(arm.score)] for arm in result.arms),
     )
     yield f"\nThe winner's settings are in {short(result.arms[0].run_dir / 'config.yaml')}."
-    yield from train_summary(TrainResult(result.run_dir, result.adapter, result.model, result.verdict))
+    yield from train_summary(
+        TrainResult(result.run_dir, result.adapter, result.model, result.verdict, warm_start=result.warm_start)
+    )
 
 
 def eval_summary(evaluation: Evaluation) -> Parts:
     first, *others = evaluation.metrics.items()
+    types = [(f"  {name}", score) for name, score in evaluation.types.items()]
+    passes = [(f"pass@{k}", score) for k, score in evaluation.pass_at.items()]
     yield table(
         ["metric", "mean", f"{evaluation.confidence * 100:g}% interval", "prompts", "unscored"],
         (
@@ -76,14 +99,44 @@ def eval_summary(evaluation: Evaluation) -> Parts:
                 f"{score.rows:,}",
                 f"{score.unscored:,}",
             ]
-            for name, score in (first, *((f"  {name}", score) for name, score in evaluation.types.items()), *others)
+            for name, score in (first, *types, *others, *passes)
         ),
     )
+    if evaluation.output:
+        yield f"\nWrong answers: {count(evaluation.wrong, 'row')}. Wrote {short(evaluation.output)}."
+    if evaluation.split == "train" and not (evaluation.wrong or evaluation.pass_at):
+        yield "To find the rows that it gets wrong now and then, add --samples 8."
+
+
+def training_on_wrong_rows(
+    evaluation: Evaluation, arguments: Sequence[str], config: Config, model: str | None
+) -> Parts:
+    """`arguments` are the config and its overrides, as they were typed."""
+    from pawl.runs.saved_model import find_model
+
+    assert evaluation.output is not None
+    changes = {"data.train": short(evaluation.output)}
+    if model and "://" not in model:
+        changes |= (
+            {"model.adapter": model} if find_model(model).adapter else {"model.name": model, "model.adapter": "null"}
+        )
+        changes |= {"sft": "null"} if config.sft else {}
+    if config.data.watch_size:
+        changes["data.watch_size"] = "null"
+    folders = (config.run_dir.with_name(f"{config.run_dir.name}-{number}") for number in itertools.count(2))
+    free = next(folder for folder in folders if not folder.exists())
+    changes |= {"run.name": free.name} if config.run_dir.name == config.run.name else {"run.dir": short(free)}
+    kept = [argument for argument in arguments if argument.partition("=")[0] not in changes]
+    yield "To train on them:"
+    yield f"  pawl train {shlex.join([*kept, *map('='.join, changes.items())])}"
 
 
 def gate_summary(verdict: Verdict, candidate: str) -> Parts:
-    if not verdict.promoted:
-        yield f"If you disagree with the verdict, you can still merge it: pawl export {shlex.quote(candidate)} DIR"
+    from pawl.runs.saved_model import find_model
+
+    if "://" not in candidate and find_model(candidate).adapter:
+        opening = "To merge it" if verdict.promoted else "If you disagree with the verdict, you can still merge it"
+        yield f"{opening}: pawl export {shlex.quote(candidate)} DIR"
     yield from judged(verdict)
 
 
@@ -107,6 +160,7 @@ def improve_summary(result: Improvement) -> Parts:
     if result.verdict is None or result.adapter is None:
         last = quoted(RunFolder(result.run_dir).round(len(result.rounds)).path)
         yield f"\nNo round was promoted, so the original stays champion. If you disagree: pawl export {last} DIR"
+        yield from _warm_start(result)
         return
     name = result.verdict.deciding_metric
     yield f"\nThe champion is round {result.champion}, in {short(result.model or result.adapter)}."
@@ -120,9 +174,25 @@ def sample_summary(answers: Answers) -> Parts:
         yield table(["trained", "base"], [[answers.trained, answers.base]])
 
 
-def export_summary(export: Export) -> Parts:
-    yield f"It is in {short(export.path)}, with the prompt templates of its training in pawl.json. To serve it:"
-    yield f"  {export.serve}"
+def predict_summary(prediction: Prediction) -> Parts:
+    rows = count(prediction.rows, "row")
+    yield f"Wrote {rows} to {short(prediction.output)}, with the answers in `{prediction.column}`."
+    if prediction.column != "completion":
+        yield "The rows have a `completion` of their own, which is as it was."
+
+
+def export_summary(export: Export, for_ollama: bool) -> Parts:
+    from pawl.commands.export import ollama_command, ollama_name
+
+    if not for_ollama:
+        yield f"It is in {short(export.path)}, with the prompt templates of its training in pawl.json. To serve it:"
+        yield f"  {export.serve}"
+        return
+    name = ollama_name(export.path)
+    yield f"It is in {short(export.path)}, with a Modelfile. To serve it, and to gate what Ollama then serves:"
+    yield f"  {ollama_command(Path(short(export.path)))}"
+    yield f"  pawl gate CONFIG --candidate 'http://127.0.0.1:11434#{name}'"
+    yield f"  ollama run {name} PROMPT"
 
 
 def convert_summary(conversion: Conversion) -> Iterator[str]:
@@ -133,5 +203,6 @@ def convert_summary(conversion: Conversion) -> Iterator[str]:
     yield from (f"  To fill in: {setting}" for setting in conversion.to_fill_in)
 
 
-def paths(result: Any) -> dict[str, Any]:
-    return {"run_dir": result.run_dir, "adapter": result.adapter, "model": result.model}
+def common_keys(result: TrainResult | SweepResult | Improvement) -> dict[str, Any]:
+    warm_start = result.warm_start and result.warm_start.to_json()
+    return {"run_dir": result.run_dir, "adapter": result.adapter, "model": result.model, "warm_start": warm_start}
