@@ -153,7 +153,7 @@ def test_a_finished_run_with_no_checkpoint_is_not_trained_over(project):
 
 def test_a_run_stopped_at_the_gate_needs_no_checkpoint_to_finish(project, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("pawl.commands.train.gate_verdict", lambda *_: 1 / 0)
+        patch.setattr("pawl.commands.evidence.gate_verdict", lambda *_: 1 / 0)
         pawl.train(project, "run.save_steps=0")
     expected = outcome(project.parent / "runs" / "config")
     monkeypatch.setattr(Learner, "step", None)

@@ -129,7 +129,8 @@ async def agent(client, row):
     tools = [{"type": "function", "function": {"name": "double", "parameters": {"type": "object"}}}]
     messages = [{"role": "user", "content": row["text"]}]
     said = (await client.chat.completions.create(model="m", messages=messages, tools=tools)).choices[0].message
-    messages += [said.model_dump(exclude_none=True), {"role": "tool", "tool_call_id": said.tool_calls[0].id, "content": "42"}]
+    result = {"role": "tool", "tool_call_id": said.tool_calls[0].id, "content": "42"}
+    messages += [said.model_dump(exclude_none=True), result]
     await client.chat.completions.create(model="m", messages=messages, tools=tools)
 """
 

@@ -65,7 +65,8 @@ def improve(
             job.require_held_out_rows()
             job, folder = replace(job, workers=workers), RunFolder(job.config.run_dir)
             start = prepare(job)
-            with claimed_and_reported(folder, "improve", resume):
+            arguments = ["--rounds", str(rounds), *(["--patience", str(patience)] if patience else [])]
+            with claimed_and_reported(folder, "improve", resume, arguments):
                 if folder.manifest:
                     # The ledger shares out one error rate over one held-out set, so both stay as they were.
                     held_out = {name: one for name, one in job.splits.hashes().items() if name in ("confirm", "suite")}

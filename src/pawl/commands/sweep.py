@@ -85,7 +85,7 @@ def sweep(
                 raise InputError(f"Arms with different rewards need a score in common. {fix}")
             start = prepare(job)
             job.loop.run(job.check_engine(_highest_rank(start, arms), training=True))
-            with claimed_and_reported(folder, "sweep", resume):
+            with claimed_and_reported(folder, "sweep", resume, [one for one in overrides if one not in fixed]):
                 _check_resume(job, folder, axes)
                 verdict = job.loop.run(_sweep(job, arms, axes, folder, start))
                 if job.config.run.merge and (verdict is None or verdict.promoted) and not folder.model.exists():

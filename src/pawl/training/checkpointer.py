@@ -163,6 +163,8 @@ class Checkpointer:
         """The keys of all the rows that the adapter has been trained on."""
         self.held_out: str | None = None
         """The latest scores on the watch rows, in words."""
+        self.seconds_after = 0.0
+        """What the gate is expected to take."""
         self._logs = Logs(folder.path, self.state.log_sizes)
         self._recent_seconds: deque[float] = deque(maxlen=20)
         self._updates_logged = 0
@@ -224,7 +226,8 @@ class Checkpointer:
         step, total = line["step"], self.total_steps
         self._recent_seconds.append(line["step_seconds"])
         if step % self.config.run.logging_steps == 0 or step == total:
-            progress = Progress(line, total, fmean(self._recent_seconds) * (total - step), self.held_out, samples)
+            left = fmean(self._recent_seconds) * (total - step) + self.seconds_after
+            progress = Progress(line, total, left, self.held_out, samples)
             log.info("%s", progress, extra={"progress": progress})
 
     async def checkpoint_if_due(self) -> None:
