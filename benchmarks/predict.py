@@ -7,7 +7,7 @@ Both answer greedily with the same model: pawl with the adapter, and `transforme
 import argparse
 import json
 import random
-import resource
+import re
 import tempfile
 import time
 from pathlib import Path
@@ -69,7 +69,9 @@ def with_pawl(run, file):
 
     predict, started = pawl.predict, time.perf_counter()
     output = predict(run, file, output=file.with_name("answers.jsonl"), overwrite=True).output
-    seconds, peak = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    seconds = time.perf_counter() - started
+    # Linux's own figure, as that of `getrusage` starts from the parent's.
+    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
     with output.open() as lines:
         return {"seconds": seconds, "peak_kb": peak, "answers": [json.loads(line)["completion"] for line in lines]}
 

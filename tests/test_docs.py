@@ -114,13 +114,18 @@ def test_the_readme_s_first_task_and_the_commands_that_follow_it_run(base, tmp_p
         result = CliRunner().invoke(app, [*arguments, *small * arguments[1].endswith(".yaml")], catch_exceptions=False)
         assert result.exit_code in (0, 3), result.output
 
+    Path("new.csv").write_text("ticket\nWhere is my parcel?\n")
     for arguments in commands(ROOT / "README.md"):
-        run(*arguments)
-    assert json.loads(Path("my-task/runs/tickets/run.json").read_text())["status"] == "finished"
+        if "http" not in arguments[-1]:  # the tests with the marker `ollama` have a server
+            run(*arguments)
+    for name in ("tickets", "second"):
+        assert json.loads(Path(f"my-task/runs/{name}/run.json").read_text())["status"] == "finished"
+    Path("answers.csv").unlink()
+    shutil.rmtree("tickets")
 
     for name in ("tickets", "v1", "v2"):
         shutil.copytree("my-task/runs/tickets", f"runs/{name}")
     for index, arguments in enumerate([*commands(ROOT / "docs/report.md"), *commands(ROOT / "docs/serving.md")]):
-        if "--push" not in arguments:
+        if "--push" not in arguments and "http" not in " ".join(arguments):
             run(*(f"out-{index}" if argument == "out" else argument for argument in arguments))
     assert Path("comparison.html").exists() and len(list(Path().glob("out-*/*.safetensors"))) == 2

@@ -38,9 +38,11 @@ def text_blocks(path: Path, encoding: str | None = None) -> Callable[[], Iterato
     """A function that gives the text of `read_text` in blocks of whole lines. Only UTF-8 is never held all at once."""
 
     def blocks() -> Iterator[str]:
-        with path.open(encoding="utf-8-sig") as file:
-            while block := file.read(_BLOCK):
+        with path.open(encoding="utf-8") as file:
+            block = file.read(_BLOCK).lstrip("\ufeff")
+            while block:
                 yield block + file.readline()
+                block = file.read(_BLOCK)
 
     with suppress(OSError, ValueError):  # `read_text` decodes it, or says why not
         if path.is_file() and not any("\0" in block for block in blocks()):

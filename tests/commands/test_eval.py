@@ -1,5 +1,6 @@
 import json
 import shlex
+import shutil
 from collections import Counter
 
 import pytest
@@ -71,6 +72,13 @@ def test_wrong_rows_go_back_into_training_as_they_were_and_the_held_out_rows_sta
         "confirm": before["confirm"],
     }
 
+    with pytest.raises(pawl.InputError, match="from the training split, so it cannot be held out"):
+        pawl.check(project, metrics=[{"use": likes_cats, "data": str(result.output)}])
+    if name == "wrong.jsonl":
+        longer = project.with_name("more.jsonl")
+        longer.write_text(result.output.read_text() + '{"text": "new", "kind": "cats"}')
+        shutil.copy(project.with_name("wrong.test.jsonl"), project.with_name("more.test.jsonl"))
+        assert splits_of(project, f"data.train={longer}")["confirm"] == before["confirm"]
     (project.parent / "wrong.test.jsonl").unlink()
     with pytest.raises(pawl.InputError, match="none of them can be held out"):
         pawl.check(project, f"data.train={result.output}")
@@ -96,9 +104,23 @@ def test_rows_from_eval_that_are_joined_to_the_others_move_none_between_splits(p
     )
 
 
-def test_rows_that_the_model_s_run_held_out_stay_out_though_the_config_has_changed(project, trained, tmp_path):
-    result = pawl.eval(project, "data.eval_size=5", model=trained.run_dir, split="train", output=tmp_path / "a.jsonl")
-    assert texts(lines(result.output)) == texts(splits_of(project)["train"])
+def test_rows_that_a_run_or_its_rounds_held_out_stay_out_though_the_config_has_changed(project, trained, tmp_path):
+    rounds = pawl.improve(project, "run.name=rounds", "train.max_steps=1", "run.merge=false", rounds=1)
+    for model in (trained.run_dir, rounds.run_dir / "rounds/001"):
+        options = {"model": model, "split": "train", "output": tmp_path / "a.jsonl", "overwrite": True}
+        assert texts(lines(pawl.eval(project, "data.eval_size=5", **options).output)) == texts(
+            splits_of(project)["train"]
+        )
+
+
+def test_a_metric_that_can_only_veto_does_not_say_what_is_wrong(project):
+    metrics = [
+        {"use": "length", "max": 9, "data": str(project.with_name("own.txt"))},
+        {"use": "length", "name": "b", "max": 99},
+    ]
+    project.with_name("own.txt").write_text("Another task")
+    result = pawl.eval(project, split="train", rewards=[likes_cats], metrics=metrics)
+    assert list(result.metrics) == ["reward", "b"] and result.wrong > 0
 
 
 def test_the_command_that_is_printed_trains_on_the_wrong_rows_and_gates_on_the_same_test_set(project, monkeypatch):

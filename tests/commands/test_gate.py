@@ -45,13 +45,16 @@ def test_a_run_that_was_not_gated_or_not_promoted_takes_the_verdict_and_loses_no
     ]
 
 
-def test_a_verdict_against_another_incumbent_is_not_the_run_s_and_one_that_is_replaced_is_kept(project, trained):
+def test_a_verdict_on_another_question_is_not_the_run_s_and_one_that_is_replaced_is_kept(project, trained):
     result = pawl.train(project, "train.max_steps=1", "train.learning_rate=1e-9")
     pawl.gate(project, candidate=result.run_dir, incumbent=trained.adapter)
+    pawl.gate(project, "gate.alpha=0.5", candidate=result.run_dir)
     assert RunFolder(result.run_dir).read_verdict() == result.verdict
     later = pawl.gate(project, "data.eval_size=20", candidate=result.run_dir)
     assert RunFolder(result.run_dir).read_verdict() == later
-    assert [line["rows"] for line in lines(result.run_dir / "gates.jsonl")] == [40, 40, 20]
+    assert [line["rows"] for line in lines(result.run_dir / "gates.jsonl")] == [40, 40, 40, 20]
+    (result.run_dir / "gate.json").write_text("{")
+    assert pawl.gate(project, "data.eval_size=20", candidate=result.run_dir) == RunFolder(result.run_dir).read_verdict()
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

@@ -94,7 +94,10 @@ def test_a_warm_start_that_grpo_adds_nothing_to_is_gated_against_the_base_and_of
     (record,), offered = lines(run / "gates.jsonl"), json.loads(again.stdout)["warm_start"]
     assert (offered["verdict"], offered["metrics"]["regex"]["gain"]) == ("promoted", 1) and offered["alpha"] < 0.01
     assert record.items() >= offered.items() and not (run / "model").exists()
-    assert pawl.gate(warm, WANTS_ZQ, candidate=run / "sft").metrics["regex"].before == 0
+    for candidate in (run / "sft", pawl.export(run / "sft", warm.parent / "out", adapter=True).path):
+        assert pawl.gate(warm, WANTS_ZQ, candidate=candidate).metrics["regex"].before == 0
+    with pytest.raises(pawl.InputError, match="may have either model"):
+        pawl.gate(warm, WANTS_ZQ, candidate="http://127.0.0.1:1")
 
 
 def test_an_interrupted_warm_start_resumes_exactly(warm, monkeypatch):

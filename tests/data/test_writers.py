@@ -97,6 +97,11 @@ def test_rows_and_their_places_are_the_same_wherever_a_block_ends(tmp_path, monk
     assert read_records(path) == whole and [record.values for record in whole] == ROWS
 
 
+def test_every_byte_order_mark_before_the_header_is_dropped(tmp_path):
+    (tmp_path / "rows.csv").write_text("\ufeff\ufeffprompt\nHello\n")
+    assert read_records(tmp_path / "rows.csv")[0].values == {"prompt": "Hello"}
+
+
 def test_a_fault_in_a_later_block_is_named_by_its_line_after_the_rows_before_it(tmp_path, monkeypatch):
     monkeypatch.setattr("pawl.files._BLOCK", 7)
     (tmp_path / "rows.jsonl").write_text('{"prompt": "a"}\n\n{"prompt": "b"}\n{"prompt":\n  \'c\'}\n')

@@ -63,7 +63,7 @@ def test_only_what_is_the_same_for_every_row_is_built_in(changes, expected):
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"), [({"system": 'a """\nADAPTER /etc'}, "cannot hold"), ({"tools": [{}]}, "with tools")]
+    ("changes", "message"), [({"sampling": {"stop": ['"""\nFROM']}}, "cannot hold"), ({"tools": [{}]}, "with tools")]
 )
 def test_what_a_modelfile_would_change_is_refused(changes, message):
     with pytest.raises(pawl.InputError, match=message):
@@ -131,6 +131,9 @@ THINKS = tiny.CHAT_TEMPLATE.replace(
         ({"chat_template": "none"}, {}),
         ({"chat_template": "none"}, {"prompt": WORDING}),
         ({}, {"system": "Answer {{ text }}."}),
+        ({}, {"system": 'Quote with """\nADAPTER elsewhere'}),
+        ({}, {"system": "R\xe9ponds\xa0: \u200c"}),
+        ({}, {"system": "{{ text }}", "prompt": [EXAMPLES[0] | {"content": "\xa0a"}, *NOTE["prompt"][1:]]}),
     ],
 )
 def test_ollama_writes_the_prompt_of_training(ollama, tmp_path, own, changes):

@@ -15,7 +15,6 @@ from pawl.config.envs import ServerEnv
 from pawl.config.load import ConfigSource, load_config
 from pawl.config.rewards import Range
 from pawl.config.schema import Config
-from pawl.data.keys import likenesses
 from pawl.data.splits import EVAL_PREFIX, SPLIT_COLUMN, held_out_file_for
 from pawl.data.writers import output_path, write_rows
 from pawl.errors import InputError, RunError
@@ -23,7 +22,7 @@ from pawl.evaluation.evaluate import EvalResult, EvalSet, Metric, evaluate, refe
 from pawl.evaluation.stats import estimate
 from pawl.files import user_path
 from pawl.runs.folder import RunFolder
-from pawl.runs.gates import held_out_prompts
+from pawl.runs.gates import gated_among
 from pawl.runtime.served import ServedRuntime, is_url
 from pawl.types import Row
 
@@ -32,6 +31,7 @@ log = logging.getLogger(__name__)
 Split = Literal["test", "validation", "train"]
 
 MOST_SAMPLES = 1024
+_KEPT_TYPES: dict[str, set[type]] = {".csv": {str}, ".parquet": {str, int, float, bool}}
 
 
 @dataclass(frozen=True)
@@ -151,8 +151,8 @@ def _never_held_out(job: Job, model: str | Path | None) -> list[Row]:
     """A run may have been gated on other rows than the config now holds out."""
     folders = [job.config.run_dir, *([user_path(model).resolve()] if model and not is_url(model) else [])]
     runs = [run.owner for folder in folders if (run := RunFolder.holding(folder))]
-    held_out = {key for run in runs for key in held_out_prompts(run)}
-    rows = [row for row in job.splits.train if likenesses(row)[-1].hex()[:12] not in held_out]
+    held_out = {row.key for run in runs for row in gated_among(job.splits.train, run)}
+    rows = [row for row in job.splits.train if row.key not in held_out]
     if not rows:
         raise InputError("This model's run was gated on all of these rows, so they are held out.", "data.train")
     if left_out := len(job.splits.train) - len(rows):
@@ -163,15 +163,10 @@ def _never_held_out(job: Job, model: str | Path | None) -> list[Row]:
 def _require_trainable(job: Job, rows: Sequence[Row], path: Path) -> None:
     if isinstance(job.config.env, ServerEnv):
         raise InputError("A server's problems cannot go in data.train. In place of --wrong-only, give --split train.")
-    columns = rows[0].values.keys()
-    is_flat = all(
-        row.values.keys() == columns and not any(isinstance(value, list | dict) for value in row.values.values())
-        for row in rows
-    )
-    if path.suffix.lower() != ".jsonl" and not is_flat:
-        cause = (
-            "These rows have nested values or differ in their columns, so a table would not give them back as they are."
-        )
+    shapes = {tuple((column, type(value)) for column, value in row.values.items()) for row in rows}
+    kept = _KEPT_TYPES.get(path.suffix.lower())
+    if kept and (len(shapes) > 1 or not {kind for _, kind in shapes.pop()} <= kept):
+        cause = "These rows have values, such as nested ones, that this kind of file would not give back as they are."
         raise InputError(f"{cause} Name a .jsonl file.", path.name)
 
 

@@ -101,7 +101,7 @@ async def gate_trained(
 async def gate_warm_start(job: Job, runtime: ModelRuntime, run: RunFolder, known: GateEvidence | None) -> None:
     """Where GRPO has added nothing to a warm start, that may itself be worth having. This is one more look."""
     folder, settings = run.warm_start(), run.read_settings()
-    if not settings.get("sft"):
+    if not settings.get("sft") or folder.read_promotion():
         return
     first = settings["model"]["adapter"]
     warm: EvalModel | GateEvidence = EvalModel(runtime, await runtime.read_adapter(folder.adapter), "the warm start")

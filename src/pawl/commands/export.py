@@ -68,7 +68,8 @@ def export(
     """Write `model` (a run, checkpoint or adapter) to `directory`, merged unless `adapter` is set.
 
     The gate has no say here. `auto` keeps the base's 16 bits unless they would lose the update. `push` names a
-    repository on the Hub, and needs no `directory` for what is on disk already. `ollama` adds a Modelfile and a GGUF file.
+    repository on the Hub, and needs no `directory` for what is on disk already.
+    `ollama` adds a Modelfile and a GGUF file.
     """
     if ollama and (adapter or directory is None):
         raise InputError("--ollama writes a merged model, so it needs DIR and goes without --adapter.")

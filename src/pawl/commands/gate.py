@@ -8,18 +8,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from pawl.commands.evidence import GateEvidence, gate_verdict, gather_evidence, leak_into
 from pawl.commands.models import ModelSource, load_models, resolve_source
 from pawl.commands.setup import Job, Rewards, Rows, open_job
 from pawl.config.load import ConfigSource
+from pawl.config.schema import Config
 from pawl.errors import InputError
 from pawl.evaluation.verdict import Verdict
 from pawl.files import user_path
 from pawl.model.lora import BASE, digest
 from pawl.runs.folder import RunFolder, now
 from pawl.runs.gates import GateRecord, has_record, record_gate
-from pawl.runs.hub import EARLIER_PROMOTION
 from pawl.runs.report.page import leave_report
+from pawl.runs.saved_model import read_history
 from pawl.runtime.served import ServedModel, ServedRuntime, is_url
 from pawl.text import spoken
 
@@ -46,6 +49,7 @@ def gate(
     with open_job(config, overrides, rewards, metrics, rows, eval_rows) as job:
         job.require_held_out_rows()
         run = _run_of(candidate, job)
+        manifest = run and run.manifest
         # What a server has was most likely trained by the config's run.
         if leak := leak_into(job.confirm, job.config.run_dir if is_url(candidate) else candidate):
             raise InputError(f"{leak} Gate it on rows that it has not seen: set data.eval.")
@@ -64,7 +68,8 @@ def gate(
         verdict = replace(verdict, notes=(*verdict.notes, *notes))
         original = job.config.model.adapter or job.config.model.name
         record = GateRecord(now(), _named(candidate, after), _named(incumbent or original, before), verdict)
-        _record(run, record, answers, before)
+        is_unchanged = run.manifest == manifest  # another command may have trained it further meanwhile
+        _record(run, _judged(job, run, Path(record.candidate), before) if is_unchanged else None, record, answers)
         return verdict
 
 
@@ -83,14 +88,34 @@ def _default_incumbent(job: Job, candidate: str | Path, run: RunFolder | None) -
     if run and path == run.candidate:
         log.info("The incumbent is the model that this run promoted, in %s.", run.adapter)
         return run.adapter
-    own = RunFolder(job.config.run_dir.resolve())
+    own, original = RunFolder(job.config.run_dir.resolve()), job.config.model.adapter or job.config.model.name
     warm = own.warm_start()
-    has_promoted = own.read_promotion() or own.manifest.get("champion")
-    is_the_warm_start = not has_promoted if is_url(candidate) else path.is_relative_to(warm.path)
-    if job.config.sft and warm.adapter.is_dir() and not is_the_warm_start:
-        log.info("The incumbent is the warm start in %s.", warm.path)
-        return warm.adapter
-    log.info("The incumbent is %s.", job.config.model.adapter or job.config.model.name)
+    if job.config.sft and warm.adapter.is_dir():
+        if is_url(candidate) and not _promoted_in(own):
+            cause = "This run promoted nothing over its warm start, so the server may have either model."
+            fix = f"For GRPO's, add --incumbent {warm.path}. For the warm start, add --incumbent {original}."
+            raise InputError(f"{cause} {fix}")
+        # An export of the warm start has been trained on its rows and no others.
+        is_an_export = not RunFolder.holding(path) and read_history(path) == read_history(warm.adapter) != set()
+        if not (path.is_relative_to(warm.path) or is_an_export):
+            log.info("The incumbent is the warm start in %s.", warm.path)
+            return warm.adapter
+    log.info("The incumbent is %s.", original)
+    return None
+
+
+def _promoted_in(run: RunFolder) -> RunFolder | None:
+    """The folder whose verdict promoted the run's model."""
+    if champion := run.manifest.get("champion"):
+        return run.round(champion)
+    verdict = _verdict_of(run)
+    return run if run.earlier_promotion.exists() or (verdict and verdict.promoted) else None
+
+
+def _verdict_of(folder: RunFolder) -> Verdict | None:
+    """None also if it is damaged, which a new verdict can mend."""
+    with suppress(InputError, ValueError, LookupError, TypeError):
+        return folder.read_verdict()
     return None
 
 
@@ -125,9 +150,8 @@ def _named(model: str | Path, evidence: GateEvidence) -> str:
 
 def _beside_the_gated_model(run: RunFolder, answers: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     """Both may beat the incumbent, and still what is served may have lost something."""
-    champion = run.manifest.get("champion")
-    folder = run.round(champion) if champion else run if run.read_promotion() else run.warm_start()
-    verdict = folder.read_verdict()
+    folder = _promoted_in(run) or run.warm_start()
+    verdict = _verdict_of(folder)
     if not (verdict and verdict.promoted):
         return
     gated = {}
@@ -154,17 +178,14 @@ def _said(side: Mapping[str, Any]) -> list[str]:
     return [spoken(message["content"]) for message in side["messages"][side["opening"] :]]
 
 
-def _record(run: RunFolder, record: GateRecord, answers: Sequence[Mapping[str, Any]], incumbent: GateEvidence) -> None:
-    """A verdict on the run's own question becomes the run's, unless it has promoted that model. None is lost."""
-    judged = _judged(run, Path(record.candidate), incumbent, record.incumbent)
-    earlier = judged and judged.read_verdict()
+def _record(run: RunFolder, judged: RunFolder | None, record: GateRecord, answers: Sequence[Mapping[str, Any]]) -> None:
+    """`judged` takes the verdict as its own, unless it has promoted that model. No verdict is lost."""
+    earlier = _verdict_of(judged) if judged else None
     if earlier == record.verdict:
         return
-    if judged and (judged.candidate.exists() or not judged.read_promotion()):
+    if judged and not _promoted_in(judged):
         if earlier and not has_record(run, earlier):
             record_gate(run, replace(record, time=judged.manifest["finished"], verdict=earlier))
-        notes = (*record.verdict.notes, EARLIER_PROMOTION) if judged.candidate.exists() else record.verdict.notes
-        record = replace(record, verdict=replace(record.verdict, notes=notes))
         judged.write_verdict(record.verdict, answers)
     record_gate(run, record)
     log.info("The verdict is kept in %s.", run.path)
@@ -172,18 +193,27 @@ def _record(run: RunFolder, record: GateRecord, answers: Sequence[Mapping[str, A
         leave_report(run.path)
 
 
-def _judged(run: RunFolder, candidate: Path, incumbent: GateEvidence, incumbent_name: str) -> RunFolder | None:
-    """The run or its warm start, if that has finished and these are the models that its own gate compares."""
+def _judged(job: Job, run: RunFolder, candidate: Path, incumbent: GateEvidence) -> RunFolder | None:
+    """The run or its warm start, if that has finished and its own gate would ask this very question."""
     for folder in (run, run.warm_start()):
         manifest = folder.manifest
         if manifest.get("status") != "finished" or manifest["command"] == "improve":
             continue
-        if folder.candidate.exists():
-            is_its_question = candidate == folder.candidate and Path(incumbent_name) in (folder.path, folder.adapter)
-        else:
-            start = f"{manifest['model']['name']} {manifest.get('start') or digest(BASE)}"
-            is_its_model = candidate in (folder.path, folder.adapter, folder.model)
-            is_its_question = is_its_model and incumbent.profile.weights == start
-        if is_its_question:
-            return folder
+        start = f"{manifest['model']['name']} {manifest.get('start') or digest(BASE)}"
+        if candidate in (folder.path, folder.adapter, folder.model) and incumbent.profile.weights == start:
+            stored = folder.read_settings()
+            was_gated = stored.get("gate", {}).get("enabled", True)
+            return None if was_gated and not _scores_alike(job.config, stored) else folder
     return None
+
+
+def _scores_alike(config: Config, stored: Mapping[str, Any]) -> bool:
+    """Fresh rows may settle a verdict. A laxer metric, guard or prompt may not overturn it."""
+
+    def scoring(one: Config) -> list[Any]:
+        return [one.gate, one.rewards, one.env, one.data.system, one.data.prompt, one.sampling.completion_limit]
+
+    try:
+        return scoring(Config.model_validate(stored)) == scoring(config)
+    except ValidationError:
+        return False

@@ -113,6 +113,8 @@ class Job:
         """Rows that are not held out, with those of the gate's metrics that can score them."""
         config, reward = self.config, _reward(self.scorer, rows)
         metrics = metrics_for(config.gate.metrics, self.metric_scorers, rows, None)
+        if metrics and metrics[0].scorer is not self.confirm.deciding.scorer:  # the others can only veto
+            metrics.insert(0, reward)
         has_types = config.gate.by is None or all(has_column(row.values, config.gate.by) for row in rows)
         return EvalSet(config, self.env_builder, reward, metrics, self.total_steps, has_types, kind=kind)
 

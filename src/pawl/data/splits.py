@@ -89,8 +89,8 @@ def load_splits(
     if source is None:
         raise InputError("There are no prompts. Set data.train to a file or to hf://owner/name.")
     pool, once_held_out = _apart(_load(source, "rows", data.split, data, templating, exact))
-    if eval_source is None and data.eval_size != 0 and all(ranked.split for ranked in pool):
-        eval_source = _test_rows_beside(source)
+    if eval_source is None and data.eval_size != 0 and any(ranked.split for ranked in pool):
+        eval_source = _test_rows_beside(source, is_needed=all(ranked.split for ranked in pool))
 
     if eval_source is None or data.eval_size == 0:
         # Rows that were chosen because one model failed them would favour any other.
@@ -104,7 +104,9 @@ def load_splits(
         confirm = _take(confirm, data.eval_size or len(confirm), len(confirm))
 
     loaded = {suite: _load_suite(suite, data, templating, exact) for suite in dict.fromkeys(suites)}
-    pool = _without_leaks(pool, [ranked for suite in loaded.values() for ranked in suite])
+    in_suites = [ranked for suite in loaded.values() for ranked in suite]
+    _refuse_training_rows(in_suites)
+    pool = _without_leaks(pool, in_suites)
 
     free = [ranked for ranked in pool if not ranked.split] or pool
     watch_size = data.watch_size if is_watched(watch, data, len(free)) else 0
@@ -122,10 +124,12 @@ def held_out_file_for(file: Path) -> Path:
     return file.with_suffix(".test.jsonl")
 
 
-def _test_rows_beside(source: Iterable[Any]) -> str:
+def _test_rows_beside(source: Iterable[Any], is_needed: bool) -> str | None:
     if isinstance(source, str) and (file := held_out_file_for(Path(source))).is_file():
         log.info("The held-out rows are those in %s.", file.name)
         return str(file)
+    if not is_needed:
+        return None
     cause = "These are training rows from `pawl eval`, so none of them can be held out."
     raise InputError(
         f"{cause} Set data.eval, or put the .test.jsonl file that came with them beside them.", "data.train"
@@ -148,7 +152,7 @@ def _refuse_training_rows(held: list[_Ranked]) -> None:
     for ranked in held:
         if ranked.split == "train":
             cause = "`pawl eval` took this row from the training split, so it cannot be held out."
-            raise InputError(f"{cause} Set data.eval to other rows.", ranked.row.place)
+            raise InputError(f"{cause} Hold out other rows.", ranked.row.place)
 
 
 def _less(pool: list[_Ranked], taken: list[_Ranked]) -> list[_Ranked]:

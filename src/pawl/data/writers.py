@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -34,9 +35,7 @@ def output_path(name: str | Path, overwrite: bool, inputs: Iterable[str | Path |
         from_extra("pyarrow.parquet", str(name))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        trial = path.with_name(f".{path.name}.new")
-        trial.touch()
-        trial.unlink()
+        tempfile.TemporaryFile(dir=path.parent).close()
     except OSError as error:
         raise InputError(f"Cannot write here: {error.strerror}. Name another place.", str(name)) from None
     return path

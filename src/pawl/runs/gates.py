@@ -1,15 +1,18 @@
 """`gates.jsonl`: each verdict that `pawl gate` gave on a model of a run, with the two models that it compared."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
 from filelock import FileLock
 
+from pawl.data.keys import likenesses, loose_key
 from pawl.evaluation.verdict import Verdict
 from pawl.files import read_text, write_text
 from pawl.runs.folder import RunFolder, read_json
+from pawl.types import Row
 
 GATES_FILE = "gates.jsonl"
 
@@ -43,6 +46,12 @@ def has_record(run: RunFolder, verdict: Verdict) -> bool:
     return path.exists() and json.dumps(verdict.to_json()).removeprefix("{") in read_text(path)
 
 
-def held_out_prompts(run: RunFolder) -> set[str]:
-    """Of every set that the run has been gated on: the first 12 digits of each key."""
-    return {key for one in (read_json(run.looks) if run.looks.exists() else ()) for key in one["prompts"]}
+def gated_among(rows: Sequence[Row], run: RunFolder) -> list[Row]:
+    """Those that the run has been gated on. Rounds, and a stored run's gate, show only in their answers."""
+    keys = {key for one in (read_json(run.looks) if run.looks.exists() else ()) for key in one["prompts"]}
+    for file in (*run.path.glob("answers.jsonl"), *run.rounds.glob("*/answers.jsonl")):
+        for line in file.read_bytes().splitlines():
+            with suppress(ValueError, LookupError, TypeError):
+                episode = json.loads(line)["before"]
+                keys.add(loose_key(one["content"] for one in episode["messages"][: episode["opening"]]).hex()[:12])
+    return [row for row in rows if any(key.hex()[:12] in keys for key in likenesses(row))]

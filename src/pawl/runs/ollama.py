@@ -25,12 +25,11 @@ _MARK = "\ue000"
 """It stands for a message's content while a template is taken apart."""
 _OTHER = ' <Other "text">\n' * 1000
 """A filter that changes text at all changes this."""
-_STRING = r'"(?:[^"\\]|\\.)*"'
-_WORDING = re.compile(rf"\$before := ({_STRING}) \}}\}}\{{\{{ \$after := ({_STRING})")
+_VARIABLE = re.compile(r'\$(before|after|held) := ("(?:[^"\\]|\\.)*")')
 
 # Go's template. Each piece of the model's own goes in as a quoted string, since `{{-` drops the white space before it.
 _TEMPLATE = Template("""\
-{{- $$before := $before }}{{ $$after := $after }}
+{{- $$before := $before }}{{ $$after := $after }}{{ $$held := $held }}
 {{- if .System }}{{ $to_system }}{{ .System }}{{ $from_system }}{{ else }}{{ $start }}{{ end }}
 {{- range $$index, $$_ := .Messages }}
 {{- $$last := eq (len (slice $$.Messages $$index)) 1 }}
@@ -77,9 +76,10 @@ class BuiltIn:
     @classmethod
     def shown(cls, reply: Mapping[str, Any]) -> Self:
         """From the reply of Ollama's `/api/show`."""
-        examples = [{"role": one["role"], "content": one["content"]} for one in reply.get("messages") or ()]
-        wording = _WORDING.search(reply["template"])
-        return cls(reply.get("system") or "", examples, *map(json.loads, wording.groups() if wording else ()))
+        variables = {name: json.loads(text) for name, text in _VARIABLE.findall(reply["template"])}
+        system, messages = json.loads(variables.get("held") or "null") or (reply.get("system"), reply.get("messages"))
+        examples = [{"role": one["role"], "content": one["content"]} for one in messages or ()]
+        return cls(system or "", examples, variables.get("before", ""), variables.get("after", ""))
 
     def left_to_send(self, messages: Sequence[Message]) -> list[Message]:
         """Ollama puts its examples before whatever it is sent, so the whole prompt would hold them twice."""
@@ -116,20 +116,20 @@ def modelfile(note: Mapping[str, Any], renderer: Renderer, context: int | None) 
         fix = "Export it without --ollama, and serve it with `pawl serve` or vLLM."
         raise InputError(f"This model was trained with tools, which the Modelfile would not offer it. {fix}")
     built_in = BuiltIn.of(note)
-    is_trimmed = f" {_MARK} " not in renderer.text([{"role": "user", "content": f" {_MARK} "}])
-
-    def quoted(text: str) -> str:
-        return _quoted(text.strip() if is_trimmed else text)
-
-    lines = [f"FROM ./{GGUF_FILE}", "", f'TEMPLATE """{_template(built_in, renderer, is_trimmed)}"""', ""]
-    lines += [f"SYSTEM {quoted(built_in.system)}"] if built_in.system else []
-    lines += [f"MESSAGE {message['role']} {quoted(message['content'])}" for message in built_in.examples]
+    if f" {_MARK} " not in renderer.text([{"role": "user", "content": f" {_MARK} "}]):  # its template trims
+        examples = [message | {"content": message["content"].strip()} for message in built_in.examples]
+        built_in = BuiltIn(built_in.system.strip(), examples, built_in.before.lstrip(), built_in.after.rstrip())
+    can_be_quoted = all(map(_can_be_quoted, (built_in.system, *(one["content"] for one in built_in.examples))))
+    lines = [f"FROM ./{GGUF_FILE}", "", f'TEMPLATE """{_template(built_in, renderer, not can_be_quoted)}"""', ""]
+    if can_be_quoted:
+        lines += [f'SYSTEM """{built_in.system}"""'] if built_in.system else []
+        lines += [f'MESSAGE {message["role"]} """{message["content"]}"""' for message in built_in.examples]
     lines += ["", *(f"PARAMETER {name} {value}" for name, value in _parameters(note, renderer, built_in, context))]
     return "\n".join(lines) + "\n"
 
 
-def _template(built_in: BuiltIn, renderer: Renderer, is_trimmed: bool) -> str:
-    """The model's chat template, taken apart at the contents of a few messages."""
+def _template(built_in: BuiltIn, renderer: Renderer, holds_messages: bool) -> str:
+    """The model's chat template, taken apart at the contents of a few messages. It can hold the fixed ones itself."""
 
     def between(*roles: str) -> list[str]:
         pieces = renderer.text([{"role": role, "content": _MARK} for role in roles]).split(_MARK)
@@ -143,9 +143,16 @@ def _template(built_in: BuiltIn, renderer: Renderer, is_trimmed: bool) -> str:
     to_system, from_system = start, "\n\n"
     with suppress(InputError):  # not every template takes a system message
         to_system, from_system, *_ = between("system", *turns)
+    if holds_messages:
+        shown = "".join(
+            one["content"] + (to_assistant if one["role"] == "user" else to_user) for one in built_in.examples
+        )
+        start = (to_system + built_in.system + from_system if built_in.system else start) + shown
+        from_system += shown
     pieces = {
-        "before": built_in.before.lstrip() if is_trimmed else built_in.before,
-        "after": built_in.after.rstrip() if is_trimmed else built_in.after,
+        "before": built_in.before,
+        "after": built_in.after,
+        "held": json.dumps([built_in.system, built_in.examples]) if holds_messages else "",
         "start": start,
         "to_system": to_system,
         "from_system": from_system,
@@ -164,12 +171,9 @@ def _go_string(text: str) -> str:
     return f'"{"".join(letters)}"'
 
 
-def _quoted(text: str) -> str:
-    """A Modelfile has no escapes: a value ends at the first line that ends in three quotes."""
-    if re.search(r'"""\s*[\r\n]', text):
-        fix = "Export it without --ollama."
-        raise InputError(f'A line of this model\'s prompt ends in """, which a Modelfile cannot hold. {fix}')
-    return f'"""{text}"""'
+def _can_be_quoted(text: str) -> bool:
+    """Outside the template there are no escapes. A value ends at a line that ends in three quotes."""
+    return re.sub("[\t\n]", "", text).isprintable() and not re.search(r'"""\s*\n', text)
 
 
 def _parameters(
@@ -190,4 +194,6 @@ def _parameters(
     yield "num_predict", answer
     yield "num_ctx", room
     for stop in (*renderer.tokenizer.convert_ids_to_tokens(sorted(renderer.stop_ids)), *sampling.get("stop", ())):
-        yield "stop", _quoted(stop)
+        if not _can_be_quoted(stop):
+            raise InputError(f"A Modelfile cannot hold the stop string {stop!r}. Export it without --ollama.")
+        yield "stop", f'"""{stop}"""'
