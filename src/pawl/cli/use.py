@@ -96,7 +96,7 @@ def export(
     with terminal(json) as present:
         options: dict[str, Any] = {"adapter": adapter, "dtype": dtype, "push": push, "public": public}
         exported = pawl.export(model, directory, ollama=ollama, **options, trust_remote_code=trust_remote_code)
-        present(vars(exported), show.export_summary(exported, ollama))
+        present(vars(exported), show.export_summary(exported, model, ollama))
 
 
 def serve(

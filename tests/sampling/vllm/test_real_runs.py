@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import pawl
 from pawl.config.load import load_config
 from pawl.runtime.spec import ModelSpec
 from pawl.runtime.vllm import vllm_command
@@ -55,3 +56,23 @@ def test_a_run_trains_through_a_server_on_processed_log_probabilities(config):
     line = vllm_command(settings, ModelSpec.of(settings.model, settings.sampling), settings.lora.r, url)
     with real_vllm.started(line.replace("raw_logprobs", "processed_logprobs"), url, config.parent / "log"):
         assert_trains(sys.executable, config, *through(url))
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_the_command_that_an_export_prints_serves_the_model_that_was_trained(config, adapter, caplog):
+    real_vllm.python()
+    run, url = pawl.train(config, "train.learning_rate=3e-3"), real_vllm.free_url()
+    exported = pawl.export(run.run_dir, config.with_name("out"), adapter=adapter)
+
+    def answers(model):
+        rows = [f"Name {number} trees." for number in range(2, 14)]
+        options = {"eval_rows": rows, "output": config.with_name("answers.jsonl"), "overwrite": True}
+        return [
+            row["eval/answer"] for row in lines(pawl.eval(config, "data.eval_size=12", model=model, **options).output)
+        ]
+
+    with real_vllm.started(f" {exported.serve} --port {url.rpartition(':')[2]}", url, config.with_name("log")):
+        served = answers(f"{url}#tuned" if adapter else url)
+    same_as = [sum(map(str.__eq__, served, answers(model))) for model in (run.run_dir, None)]
+    print("Of 12 answers, as the trained model's and as the base's:", same_as)
+    assert same_as[0] >= 8 > same_as[1] and "other tokens" not in caplog.text

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from pawl.cli.show.parts import Parts, quoted, short, table
 from pawl.cli.show.verdict import comparison_cells, judged
+from pawl.files import user_path
 from pawl.text import count, number
 
 if TYPE_CHECKING:
@@ -181,17 +182,19 @@ def predict_summary(prediction: Prediction) -> Parts:
         yield "The rows have a `completion` of their own, which is as it was."
 
 
-def export_summary(export: Export, for_ollama: bool) -> Parts:
+def export_summary(export: Export, model: str, for_ollama: bool) -> Parts:
     from pawl.commands.export import ollama_command, ollama_name
+    from pawl.runs.folder import RunFolder
 
     if not for_ollama:
         yield f"It is in {short(export.path)}, with the prompt templates of its training in pawl.json. To serve it:"
         yield f"  {export.serve}"
         return
-    name = ollama_name(export.path)
+    name, run = ollama_name(export.path), RunFolder.holding(user_path(model).absolute())
+    config = quoted(run.owner.config) if run else "CONFIG"
     yield f"It is in {short(export.path)}, with a Modelfile. To serve it, and to gate what Ollama then serves:"
     yield f"  {ollama_command(Path(short(export.path)))}"
-    yield f"  pawl gate CONFIG --candidate 'http://127.0.0.1:11434#{name}'"
+    yield f"  pawl gate {config} --candidate 'http://127.0.0.1:11434#{name}'"
     yield f"  ollama run {name} PROMPT"
 
 
