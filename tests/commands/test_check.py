@@ -148,6 +148,14 @@ def test_the_time_left_after_the_last_step_is_the_gate_s(project, caplog, watch)
     assert gated > ungated == 0
 
 
+def test_the_pace_of_sampling_counts_the_groups_that_were_replaced(project, monkeypatch):
+    counted = []
+    monkeypatch.setattr("pawl.training.grpo.share_of_one_row", lambda groups, _: counted.append(len(groups)) or 1.0)
+    settings = "train={max_steps: 1, prompts_per_step: 2, replace_tied_groups: 2, audit: false}", "gate.enabled=false"
+    pawl.train(project, *settings, "run.merge=false", rewards=[lambda completions: [0.0] * len(completions)])
+    assert counted == [6]
+
+
 @pytest.mark.hub
 def test_the_first_example_trains_on_the_real_model(tmp_path):
     from tests.projects import GATE_OFF, lines, manifest

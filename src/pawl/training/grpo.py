@@ -66,7 +66,7 @@ class Grpo:
         if self._settings.max_staleness and run.config.sampling.engine != "vllm-server":
             await self._sampler.drained()  # they share a device, and what is sampled first is scored during training
         self._sampled = time.perf_counter()
-        self._estimate_the_gate(scored.groups)
+        self._estimate_the_gate([*scored.groups, *scored.replaced])
         return self._batch(scored, await self._with_advantages(scored.groups), state.step)
 
     def _estimate_the_gate(self, groups: Sequence[Group]) -> None:
