@@ -62,7 +62,7 @@ def test_a_run_trains_through_a_server_on_processed_log_probabilities(config):
 def test_the_command_that_an_export_prints_serves_the_model_that_was_trained(config, adapter, caplog):
     real_vllm.python()
     run, url = pawl.train(config, "train.learning_rate=3e-3"), real_vllm.free_url()
-    exported = pawl.export(run.run_dir, config.with_name("out"), adapter=adapter)
+    exported = pawl.export(run.run_dir, config.with_name("out"), adapter=adapter, dtype="auto" if adapter else "float32")
 
     def answers(model):
         rows = [f"Name {number} trees." for number in range(2, 14)]
@@ -71,8 +71,10 @@ def test_the_command_that_an_export_prints_serves_the_model_that_was_trained(con
             row["eval/answer"] for row in lines(pawl.eval(config, "data.eval_size=12", model=model, **options).output)
         ]
 
-    with real_vllm.started(f" {exported.serve} --port {url.rpartition(':')[2]}", url, config.with_name("log")):
+    # Left to itself, vLLM computes in bfloat16, which alone changes some free-form answers.
+    line = f" {exported.serve} --port {url.rpartition(':')[2]} --dtype float32"
+    with real_vllm.started(line, url, config.with_name("log")):
         served = answers(f"{url}#tuned" if adapter else url)
     same_as = [sum(map(str.__eq__, served, answers(model))) for model in (run.run_dir, None)]
     print("Of 12 answers, as the trained model's and as the base's:", same_as)
-    assert same_as[0] >= 8 > same_as[1] and "other tokens" not in caplog.text
+    assert same_as[0] >= 11 and same_as[1] < 6 and "other tokens" not in caplog.text
