@@ -62,7 +62,9 @@ def test_a_run_trains_through_a_server_on_processed_log_probabilities(config):
 def test_the_command_that_an_export_prints_serves_the_model_that_was_trained(config, adapter, caplog):
     real_vllm.python()
     run, url = pawl.train(config, "train.learning_rate=3e-3"), real_vllm.free_url()
-    exported = pawl.export(run.run_dir, config.with_name("out"), adapter=adapter, dtype="auto" if adapter else "float32")
+    exported = pawl.export(
+        run.run_dir, config.with_name("out"), adapter=adapter, dtype="auto" if adapter else "float32"
+    )
 
     def answers(model):
         rows = [f"Name {number} trees." for number in range(2, 14)]
