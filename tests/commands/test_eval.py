@@ -158,3 +158,10 @@ def test_what_cannot_be_done_is_refused_before_the_weights_load(project, monkeyp
     monkeypatch.setattr("pawl.runtime.model.load_policy", None)
     with pytest.raises(pawl.InputError, match=message):
         pawl.eval(project, **options)
+
+
+@pytest.mark.parametrize(("held_out", "is_too_few"), [(4, True), (40, False)])
+def test_wrong_rows_come_with_a_warning_if_fixing_them_could_not_be_shown(project, caplog, held_out, is_too_few):
+    output = project.with_name("wrong.jsonl")
+    pawl.eval(project, f"data.eval_size={held_out}", wrong_only=True, output=output, metrics=[likes_cats])
+    assert ("too few for the gate" in caplog.text) == is_too_few

@@ -124,3 +124,8 @@ def test_progress_is_a_bar_in_a_terminal_and_a_line_in_a_log(trained, requests, 
     monkeypatch.setattr("pawl.runs.logs._LINE_SECONDS", 0)
     logged = CliRunner().invoke(app, arguments).stdout
     assert "\n12/12 rows" in logged and "━" not in logged
+
+
+def test_a_wrong_name_is_answered_with_the_runs_beside_it(trained):
+    with pytest.raises(pawl.InputError, match=f"runs beside it: .*{trained.run_dir.name}"):
+        pawl.load(trained.run_dir.with_name("slip"))

@@ -184,7 +184,7 @@ def test_the_docs_commands_serve_a_real_model_in_ollama(tickets, ollama, monkeyp
     assert said.strip() == pawl.sample("runs/tickets", shlex.split(in_the_docs("ollama run")[0])[-1]).trained
     assert agreement(tickets, f"{url}#tickets", caplog) > 0.9
     assert agreement(tickets, f"{url}#tickets-q4", caplog) > 0.3
-    pawl.gate(*arguments, candidate=f"{url}#tickets-q4")
+    pawl.gate(*arguments, "run.name=another", candidate=f"{url}#tickets-q4")  # the model itself names its run
     assert json.loads((folder / "runs/tickets/gates.jsonl").read_text())["rows"] == len(own)
 
 

@@ -185,3 +185,29 @@ def test_a_row_that_the_server_fails_is_unscored_and_a_server_that_has_gone_stop
 def test_a_model_that_the_server_does_not_have_is_refused(project, argument, message):
     with scripted(None, ["tickets:latest", "other"]) as (url, _), pytest.raises(pawl.InputError, match=message):
         pawl.eval(project, model=argument.format(url))
+
+
+def test_a_server_without_models_and_a_name_without_a_server_are_explained(project):
+    def empty(request):
+        return Response({"data": None}) if request.path.endswith("/models") else refusal(404, "model not found")
+
+    with serving(empty) as server, pytest.raises(pawl.InputError, match="no models yet"):
+        pawl.eval(project, model=f"{server.url}#tickets")
+    with pytest.raises(pawl.InputError, match="11434#tickets:latest"):
+        pawl.gate(project, candidate="tickets:latest")
+
+
+@pytest.mark.parametrize(("named", "keeper"), [("second", "second"), ("../runs/second", "config"), (None, "config")])
+def test_the_verdict_goes_to_the_run_that_the_served_model_names(project, trained, named, keeper):
+    runs = [shutil.copytree(trained.run_dir, project.parent / "runs" / name) for name in ("config", "second")]
+
+    def respond(request):
+        if request.path.endswith("/models"):
+            return Response({"data": [{"id": "only"}]})
+        if request.path == "/api/show":
+            return Response({"template": "", "model_info": {"general.finetune": named}})
+        return "Yes"
+
+    with serving(respond) as server:
+        pawl.gate(project, FEW, candidate=server.url)
+    assert [run.name for run in runs if (run / "gates.jsonl").exists()] == [keeper]

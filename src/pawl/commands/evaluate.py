@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any, Literal
 
 from pawl.commands.evidence import as_exported, leak_into
-from pawl.commands.models import ModelSource, load_models, resolve_model, resolve_source
+from pawl.commands.models import ModelSource, load_models, origin_of, resolve_model, resolve_source
 from pawl.commands.setup import Job, Rewards, Rows, open_job
 from pawl.config.envs import ServerEnv
 from pawl.config.load import ConfigSource, load_config
@@ -19,11 +19,11 @@ from pawl.data.splits import EVAL_PREFIX, SPLIT_COLUMN, held_out_file_for
 from pawl.data.writers import output_path, write_rows
 from pawl.errors import InputError, RunError
 from pawl.evaluation.evaluate import EvalResult, EvalSet, Metric, evaluate, reference_of
-from pawl.evaluation.stats import estimate
+from pawl.evaluation.stats import estimate, mcnemar
 from pawl.files import user_path
 from pawl.runs.folder import RunFolder
 from pawl.runs.gates import gated_among
-from pawl.runtime.served import ServedRuntime, is_url
+from pawl.runtime.served import ServedRuntime
 from pawl.types import Row
 
 log = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ def eval(
     inputs += [metric.data for metric in settings.gate.metrics]
     path = None if output is None else output_path(output, overwrite, inputs)
     with open_job(settings, (), rewards, metrics, rows, eval_rows) as job:
-        eval_set, test_file = _eval_set(job, split, model), None
+        eval_set, test_file = _eval_set(job, split, model and origin_of(job, model, api_key_env)), None
         if path and wrong_only:
             _require_trainable(job, eval_set.rows, path)
             if job.confirm.rows and settings.data.eval is None and eval_rows is None:
@@ -108,6 +108,8 @@ def eval(
         log.info("The held-out rows are in %s. A run on %s is gated on them.", test_file, path and path.name)
     if path:
         write_rows(path, lambda: iter(lines))
+    if wrong_only and lines and settings.gate.enabled:
+        _warn_if_no_gain_could_show(len(lines) / len(eval_set.rows), len(job.confirm.rows), settings.gate.alpha)
     return _summary(eval_set, result, marks, split, job.config, path)
 
 
@@ -137,7 +139,7 @@ def _with_samples(config: Config, samples: int | None) -> Config:
 def _eval_set(job: Job, split: Split, model: str | Path | None) -> EvalSet:
     if split == "test":
         job.require_held_out_rows()
-        if model and (leak := leak_into(job.confirm, job.config.run_dir if is_url(model) else model)):
+        if model and (leak := leak_into(job.confirm, model)):
             log.warning("%s Its scores flatter it.", leak)
         return job.confirm
     if split == "train":
@@ -149,7 +151,7 @@ def _eval_set(job: Job, split: Split, model: str | Path | None) -> EvalSet:
 
 def _never_held_out(job: Job, model: str | Path | None) -> list[Row]:
     """A run may have been gated on other rows than the config now holds out."""
-    folders = [job.config.run_dir, *([user_path(model).resolve()] if model and not is_url(model) else [])]
+    folders = [job.config.run_dir, *([user_path(model).resolve()] if model else [])]
     runs = [run.owner for folder in folders if (run := RunFolder.holding(folder))]
     held_out = {row.key for run in runs for row in gated_among(job.splits.train, run)}
     rows = [row for row in job.splits.train if row.key not in held_out]
@@ -168,6 +170,17 @@ def _require_trainable(job: Job, rows: Sequence[Row], path: Path) -> None:
     if kept and (len(shapes) > 1 or not {kind for _, kind in shapes.pop()} <= kept):
         cause = "These rows have values, such as nested ones, that this kind of file would not give back as they are."
         raise InputError(f"{cause} Name a .jsonl file.", path.name)
+
+
+def _warn_if_no_gain_could_show(share_wrong: float, held_out: int, alpha: float) -> None:
+    expected = round(share_wrong * held_out)
+    if held_out and not mcnemar(expected, 0, alpha):
+        log.warning(
+            "At this rate about %d of the %s held-out rows would be wrong, which is too few for the gate to show a "
+            "gain even if a second run fixed them all. For a verdict, give more held-out rows in data.eval.",
+            expected,
+            f"{held_out:,}",
+        )
 
 
 async def _evaluate_one(job: Job, eval_set: EvalSet, sources: dict[str, ModelSource]) -> EvalResult:

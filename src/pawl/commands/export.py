@@ -38,6 +38,7 @@ from pawl.runs.saved_model import (
     write_note,
 )
 from pawl.runtime.vllm import room_for
+from pawl.text import whole_characters
 
 log = logging.getLogger(__name__)
 
@@ -159,7 +160,8 @@ def write_merged(adapter: Path, target: Path, base: ModelConfig, dtype: Dtype = 
             if obstacle := why_no_gguf(model, tokenizer):
                 log.warning("pawl writes no GGUF file for %s, so that takes llama.cpp's converter.", obstacle)
             else:
-                write_gguf(model, renderer, staged / GGUF_FILE)
+                run = RunFolder.holding(adapter.resolve())
+                write_gguf(model, renderer, staged / GGUF_FILE, whole_characters(run.owner.path.name) if run else None)
 
 
 def _base_as_trained(base: ModelConfig, trained_in: str) -> tuple[Any, torch.dtype]:

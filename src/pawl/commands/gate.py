@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from pawl.commands.evidence import GateEvidence, gate_verdict, gather_evidence, leak_into
-from pawl.commands.models import ModelSource, load_models, resolve_source
+from pawl.commands.models import ModelSource, load_models, origin_of, resolve_source
 from pawl.commands.setup import Job, Rewards, Rows, open_job
 from pawl.config.load import ConfigSource
 from pawl.config.schema import Config
@@ -48,10 +48,10 @@ def gate(
     """
     with open_job(config, overrides, rewards, metrics, rows, eval_rows) as job:
         job.require_held_out_rows()
-        run = _run_of(candidate, job)
+        origin = origin_of(job, candidate, api_key_env)
+        run = _run_of(origin, job)
         manifest = run and run.manifest
-        # What a server has was most likely trained by the config's run.
-        if leak := leak_into(job.confirm, job.config.run_dir if is_url(candidate) else candidate):
+        if leak := leak_into(job.confirm, origin):
             raise InputError(f"{leak} Gate it on rows that it has not seen: set data.eval.")
         incumbent = incumbent or _default_incumbent(job, candidate, run)
         sources = {
@@ -73,10 +73,9 @@ def gate(
         return verdict
 
 
-def _run_of(candidate: str | Path, job: Job) -> RunFolder | None:
-    """Whose look this is. An export or a served model has left its run, so it counts for the config's."""
-    own = None if is_url(candidate) else RunFolder.holding(user_path(candidate).resolve())
-    run = own or RunFolder.holding(job.config.run_dir.resolve())
+def _run_of(origin: str | Path, job: Job) -> RunFolder | None:
+    """Whose look this is. An export has left its run, so it counts for the config's."""
+    run = RunFolder.holding(user_path(origin).resolve()) or RunFolder.holding(job.config.run_dir.resolve())
     if run and run.path.name == "sft":
         run = RunFolder.holding(run.path.parent) or run
     return run and run.owner

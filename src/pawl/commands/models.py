@@ -12,9 +12,10 @@ from pawl.config.schema import ModelConfig
 from pawl.errors import InputError
 from pawl.evaluation.evaluate import EvalModel
 from pawl.model.lora import BASE, highest_rank
+from pawl.runs.folder import RunFolder
 from pawl.runs.saved_model import find_model
 from pawl.runtime.model import open_runtime
-from pawl.runtime.served import ServedModel, is_url, open_served
+from pawl.runtime.served import ServedModel, exported_from, is_url, open_served
 from pawl.runtime.spec import ModelSpec
 from pawl.threads import on_passing_thread
 
@@ -32,6 +33,15 @@ def resolve_source(job: Job, name: str | Path | None, api_key_env: str | None) -
     if api_key_env:
         raise InputError(f"A key is for a model at a URL, and {name or job.config.model.name} is none.")
     return resolve_model(job, name)
+
+
+def origin_of(job: Job, name: str | Path, api_key_env: str | None) -> str | Path:
+    """Where to look for a model's run. A server's is the run that it names, beside the config's, or else that one."""
+    if not is_url(name):
+        return name
+    own, named = job.config.run_dir, job.loop.run(exported_from(ServedModel.at(str(name), api_key_env)))
+    beside = (folder for folder in own.parent.glob("*") if folder.name == named and RunFolder(folder).manifest)
+    return next(beside, own)
 
 
 def resolve_model(job: Job, name: str | Path | None) -> LocalModel:

@@ -210,7 +210,8 @@ def decide(
 
     needed = rows_needed(pairs, budget, min_gain) if outcome == "inconclusive" and main.low <= min_gain else None
     if needed:
-        reasons.append(f"If the gain is real, a fresh set of about {needed[0]:,} to {needed[1]:,} rows would show it.")
+        fresh = f"a fresh set of about {needed[0]:,} to {needed[1]:,} rows"
+        reasons.append(f"If the gain is real, {fresh} in data.eval would show it.")
 
     reward = compare(training.reward.pairs(), budget) if training else None
     # A metric that rose, though by less than `min_gain`, is no sign of hacking.

@@ -40,8 +40,8 @@ def why_no_gguf(model: Any, tokenizer: Any) -> str | None:
     return None if tokenizer.is_fast and _pre_tokenizer(_described(tokenizer)) else "this tokenizer"
 
 
-def write_gguf(model: Any, renderer: Renderer, path: Path) -> None:
-    """The weights keep their type."""
+def write_gguf(model: Any, renderer: Renderer, path: Path, run: str | None = None) -> None:
+    """The weights keep their type. The name of their `run` outlasts quantising, and Ollama shows it."""
     import gguf  # slow to import
 
     config = model.config
@@ -54,6 +54,8 @@ def write_gguf(model: Any, renderer: Renderer, path: Path) -> None:
     }[model.dtype]
     writer = gguf.GGUFWriter(path, config.model_type)
     writer.add_file_type(file_type)
+    if run:
+        writer.add_finetune(run)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_embedding_length(config.hidden_size)

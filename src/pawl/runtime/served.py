@@ -1,10 +1,10 @@
 """A model behind an OpenAI-compatible URL, in the place of a loaded one, so that what is served can be scored."""
 
 import asyncio
-from collections.abc import AsyncIterator, Hashable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 from urllib.parse import urlsplit
 
 from pawl.config.section import checked_address
@@ -19,6 +19,8 @@ from pawl.runtime.model import ModelRuntime
 from pawl.runtime.spec import ModelSpec
 from pawl.text import REASONING_OPENING, as_text, reasoning_closing, whole_characters
 from pawl.types import ChatError, EnvFailure, Message, Request, SamplingParams, StopReason, Turn, prefill_of
+
+T = TypeVar("T")
 
 _AT_ONCE = 16
 _FAILURES_IN_A_ROW = 8
@@ -69,18 +71,30 @@ async def open_served(model: ServedModel, spec: ModelSpec) -> AsyncIterator[Serv
     endpoint = ChatEndpoint(model.url, model.url, model.api_key_env, spec.sampling.timeout, _OPTIONAL)
     try:
         name = await _checked_name(endpoint, model)
-        yield ServedRuntime(spec, ServedSampler(endpoint, name, await _built_in(endpoint.url, model, name), spec))
+        built_in = await _shown_by_ollama(model, name, BuiltIn.shown)
+        yield ServedRuntime(spec, ServedSampler(endpoint, name, built_in, spec))
     finally:
         await endpoint.close()
 
 
+async def exported_from(model: ServedModel) -> str | None:
+    """The name of the run that `pawl export --ollama` wrote into the model, if the server is Ollama."""
+    endpoint, name = ChatEndpoint(model.url, model.url, model.api_key_env, 60, ()), model.name
+    try:
+        with suppress(Unavailable, Refused):  # opening the model will explain these
+            name = name or next(iter(await endpoint.models()), "")
+    finally:
+        await endpoint.close()
+    return await _shown_by_ollama(model, name, lambda reply: reply["model_info"].get("general.finetune"))
+
+
 async def _checked_name(endpoint: ChatEndpoint, model: ServedModel) -> str:
     """Some servers answer under any name, so a slip in it would score another model."""
+    offered = None
     try:
-        offered = []
         with suppress(Refused):  # not all list their models
             offered = await endpoint.models()
-        name = model.name or (offered[0] if len(offered) == 1 else "")
+        name = model.name or (offered[0] if offered and len(offered) == 1 else "")
         if offered and not {name.lower(), f"{name.lower()}:latest"} & {one.lower() for one in offered}:
             cause = f'There is no model "{name}" here.{did_you_mean(name, offered)}' if name else "Name the model."
             raise InputError(f"{cause} Write URL#NAME, with one of: {', '.join(offered[:10])}.", model.url)
@@ -91,6 +105,8 @@ async def _checked_name(endpoint: ChatEndpoint, model: ServedModel) -> str:
         raise InputError(f"This does not answer: {failure}. Start the server, or correct the URL.", model.url) from None
     except Refused as refusal:
         fix = "Write the model as URL#NAME, where the URL usually ends in /v1."
+        if offered == []:
+            fix = "It has no models yet. For Ollama, run `ollama create` first."
         if refusal.status in (401, 403):
             variable = model.api_key_env
             fix = f"Check the key in {variable}." if variable else "Name the variable with its key in --api-key-env."
@@ -98,12 +114,13 @@ async def _checked_name(endpoint: ChatEndpoint, model: ServedModel) -> str:
     return name
 
 
-async def _built_in(url: str, model: ServedModel, name: str) -> BuiltIn | None:
+async def _shown_by_ollama(model: ServedModel, name: str, read: Callable[[Any], T]) -> T | None:
     """None unless the server is Ollama."""
-    address = urlsplit(url)
-    root = Endpoint(address._replace(path=address.path.removesuffix("/v1")).geturl(), model.api_key_env, 60)
+    address = urlsplit(model.url)
+    path = address.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
+    root = Endpoint(address._replace(path=path).geturl(), model.api_key_env, 60)
     try:
-        return await root.call("/api/show", {"model": name}, read=BuiltIn.shown)
+        return await root.call("/api/show", {"model": name}, read=read)
     except (Unavailable, Refused):
         return None
     finally:

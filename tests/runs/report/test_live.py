@@ -119,7 +119,7 @@ def test_a_page_keeps_the_reader_s_place_from_one_edition_to_the_next(visited, o
     with visited(pawl.report(run).path) as page:
         page.click("nav [href='#learning']")
         zoom = zoom_in(page, "Reward")
-        chart(page, "Reward").get_by_role("button", name="held out").click()
+        chart(page, "Reward").get_by_role("button", name="watch rows").click()
         assert steps_in_view(page, "Reward") == zoom
         page.select_option("#rollouts [name=step]", "40")
         page.fill("#rollouts [name=search]", "question")

@@ -109,7 +109,7 @@ def _curves(run: Run) -> Iterator[tuple[Chart, list[tuple[str, str, Points]]]]:
     gates = _gate_points(run)
 
     reward = [("training", "steps", points) for points in _columns(steps, "reward").values()]
-    reward += [("held out", "watch", points) for points in _columns(looks, "reward").values()]
+    reward += [("watch rows", "watch", points) for points in _columns(looks, "reward").values()]
     yield _REWARD, reward + ([("held out", "gate", gates.pop("reward"))] if "reward" in gates else [])
     watched = [(name, "watch", points) for name, points in _columns(looks, "metric/").items()]
     yield _METRICS, watched + [(name, "gate", points) for name, points in gates.items()]
