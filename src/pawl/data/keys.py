@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Hashable, Iterable, Sequence
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 from pawl.types import Row
@@ -23,6 +24,7 @@ _PLAIN_MARKS = str.maketrans(
     | {"\uff01": "!", "\uff1a": ":", "\uff1b": ";", "\xbf": None, "\xa1": None}
 )
 _CODE = re.compile(r"[={}`]|\w[(\[]|;\s*\Z|\A\s+\S")
+_MARK = re.compile(r"""[.,;:!?"']""")
 _AROUND_A_LINE = re.compile(r"""\A\s*[-*\u2022\u2013\u2014] +(?=[^\W\d]{2})|\A\s*"(?=[^"]*"[.?]*\s*\Z)""")
 _END_OF_A_LINE = re.compile(r"""(?: ?\?[?!]*|(?<=[^\s.])\.+|(?<=[^\W\d]{2}) !+| \.{3})"?\s*\Z""")
 _AROUND_A_WORD = re.compile(
@@ -111,7 +113,8 @@ def _without_punctuation(text: str) -> str:
             line, quotes = _AROUND_A_LINE.subn("", line)
             line = line[:-20] + _END_OF_A_LINE.sub("", line[-20:])
             line = line.rstrip().removesuffix('"') if quotes else line
-        lines.append(line if is_fenced or _CODE.search(line) else _AROUND_A_WORD.sub(r"\1", line))
+        is_prose_with_marks = not is_fenced and _MARK.search(line) and not _CODE.search(line)
+        lines.append(_AROUND_A_WORD.sub(itemgetter(1), line) if is_prose_with_marks else line)
     return "\n".join(lines)
 
 
