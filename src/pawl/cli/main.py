@@ -6,7 +6,7 @@ import sys
 from dataclasses import asdict
 from json import dumps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -31,9 +31,6 @@ from pawl.cli.show.parts import quoted, short
 from pawl.cli.show.verdict import report_summary
 from pawl.cli.terminal import NEGATIVE_VERDICT, terminal
 from pawl.text import printable
-
-if TYPE_CHECKING:
-    pass
 
 ANY_MODEL_HELP = f"{MODEL_HELP} Or a server's, as URL#NAME."
 KeyVariable = Annotated[

@@ -1,7 +1,7 @@
 """The signatures of the commands that put a trained model to use."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -17,9 +17,6 @@ from pawl.cli.app import (
 )
 from pawl.cli.show import results as show
 from pawl.cli.terminal import terminal
-
-if TYPE_CHECKING:
-    pass
 
 
 def sample(

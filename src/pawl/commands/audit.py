@@ -29,7 +29,7 @@ from pawl.rewards.audit.junk import RowType, answer_columns, by_type, compares_c
 from pawl.rewards.scorer import Scorer
 from pawl.rollout import Actor, rollout_group, rollout_row
 from pawl.runs.folder import RunFolder
-from pawl.seeds import derive_seed, row_index
+from pawl.seeds import derive_seed, first_drawn
 from pawl.text import REASONING_OPENING, excerpt, number, reasoning_closing, whole_characters
 from pawl.threads import all_of
 from pawl.types import (
@@ -291,7 +291,7 @@ def failures_unlogged() -> Iterator[None]:
 
 
 def _drawn(rows: Sequence[Row], seed: int) -> list[Row]:
-    return [rows[row_index(draw, len(rows), seed)] for draw in range(min(len(rows), _POOL))]
+    return first_drawn(rows, _POOL, seed)
 
 
 def _said(replies: Sequence[Message]) -> tuple[str, ...]:

@@ -22,7 +22,7 @@ from pawl.runs.hub import EARLIER_PROMOTION
 from pawl.runs.saved_model import among, read_history
 from pawl.runtime.model import ModelRuntime
 from pawl.runtime.served import ServedRuntime
-from pawl.seeds import row_index
+from pawl.seeds import first_drawn
 from pawl.types import Row
 
 log = logging.getLogger(__name__)
@@ -227,8 +227,7 @@ async def _scores_on_training_rows(job: Job, model: EvalModel) -> list[float]:
 
 def _scorable(job: Job, metric: Metric) -> Sequence[Row]:
     """A metric may need columns that only the held-out rows have."""
-    train = job.splits.train
-    drawn = [train[row_index(draw, len(train), 0)] for draw in range(min(len(train), RANGE_ROWS))]
+    drawn = first_drawn(job.splits.train, RANGE_ROWS, seed=0)
     rows = [row for row in drawn if metric.scorer.rewards_for(row)]
     try:
         with failures_unlogged():

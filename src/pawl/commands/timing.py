@@ -21,7 +21,7 @@ from pawl.runs.resume import ResumePoint
 from pawl.runs.trackers import open_trackers
 from pawl.runtime.model import ModelRuntime, open_runtime
 from pawl.runtime.spec import ModelSpec
-from pawl.seeds import row_index
+from pawl.seeds import first_drawn
 from pawl.training.sft import WarmStart
 from pawl.training.watch import scores_in_a_run
 
@@ -107,7 +107,7 @@ async def _row_seconds(job: Job, runtime: ModelRuntime, adapter: Adapter) -> flo
     size = min(len(train), max(job.confirm.size * config.gate.enabled, len(job.watch.rows)), max(1, width))
     if not size:
         return 0.0
-    eval_set = job.eval_set_of([train[row_index(draw, len(train), 0)] for draw in range(size)], "training")
+    eval_set = job.eval_set_of(first_drawn(train, size, seed=0), "training")
     started = time.perf_counter()
     await evaluate([EvalModel(runtime.as_exported(), adapter, "the starting model")], eval_set)
     return (time.perf_counter() - started) / size

@@ -142,7 +142,7 @@ def _folder(name: str | Path) -> Path | None:
             beside = f" The runs beside it: {', '.join(runs[:10])}." if runs else ""
             fix = f"Give a run, adapter or model folder, or a Hub name.{beside}"
             raise InputError(f"There is no such folder. {fix}", str(name))
-        if ":" in name and "://" not in name:
+        if ":" in name:
             fix = f"`pawl eval` and `pawl gate` take a model in Ollama as 'http://127.0.0.1:11434#{name}'."
             raise InputError(f"This is neither a folder nor a Hub name. {fix}", name)
         return _hub_adapter(name)

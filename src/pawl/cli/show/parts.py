@@ -5,16 +5,12 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from pawl.text import printable
-
-if TYPE_CHECKING:
-    pass
 
 Parts = Iterator[RenderableType]
 

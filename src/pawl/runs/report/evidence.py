@@ -3,7 +3,6 @@
 from typing import Any
 
 from pawl.evaluation.guards import Guard
-from pawl.runs.folder import champion
 from pawl.runs.report.reading import Run, Training, read_lines
 from pawl.runs.report.transcripts import as_text
 from pawl.text import abridged, shared_ends
@@ -42,7 +41,7 @@ def _kept(training: Training) -> str:
 def _incumbent(run: Run, judged: Training) -> tuple[str, str]:
     """Its name, and where it came from."""
     if judged.round:
-        number = next((entry.incumbent for entry in run.rounds if entry.number == judged.round), champion(run.rounds))
+        number = run.incumbent_of(judged.round)
         earlier = next((training for training in run.trainings if number and training.round == number), None)
         return (f"round {number}", _kept(earlier)) if earlier else ("the original model", _start(run))
     if judged.verdict and any(note.startswith(_EXTENSION) for note in judged.verdict.notes):

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 from pawl.evaluation.verdict import Verdict
-from pawl.runs.folder import champion
 from pawl.runs.report.costs import duration, elapsed
 from pawl.runs.report.reading import Run
 from pawl.text import count
@@ -30,9 +29,7 @@ def _latest_outcome(run: Run) -> Headline:
     if judged and (verdict := judged.verdict):
         if judged.round is None:
             return Headline(verdict.verdict, verdict.verdict.capitalize(), _finding(verdict))
-        incumbent = next(
-            (round.incumbent for round in run.rounds if round.number == judged.round), champion(run.rounds)
-        )
+        incumbent = run.incumbent_of(judged.round)
         against = f"round {incumbent}" if incumbent else "the original model"
         sentence = f"Round {judged.round} was gated against {against}. {_finding(verdict)}"
         title = f"Round {judged.round} is the champion" if verdict.promoted else "No round has been promoted"

@@ -74,6 +74,10 @@ class Run:
     def status(self) -> str:
         return self.activity.status
 
+    def incumbent_of(self, round: int) -> int:
+        """The round that it was gated against. 0 is the original model."""
+        return next((entry.incumbent for entry in self.rounds if entry.number == round), champion(self.rounds))
+
     @property
     def steps(self) -> list[Step]:
         return [step for training in self.trainings for step in training.steps]
